@@ -1,0 +1,110 @@
+"""Make the inputs, run distavg and its peers as whole processes in turns, and print time and peak memory.
+
+This process imports nothing large, since a child's peak memory starts at its parent's.
+"""
+
+import argparse
+import contextlib
+import itertools
+import os
+import re
+import shutil
+import socket
+import statistics
+import subprocess
+import tempfile
+import time
+from collections.abc import Iterator
+from pathlib import Path
+
+from cases import CASES, GPU_CASES, HEADLINE, HERE, PYTHON, Case, Setting, free_port
+
+
+def measure(command: list[str]) -> tuple[float, float]:
+    """Seconds (the command's own figure, if it prints one) and the largest process's peak megabytes."""
+    with tempfile.TemporaryFile("w+") as log:
+        started = time.perf_counter()
+        process = subprocess.Popen(command, stdout=log, stderr=log)
+        _, status, usage = os.wait4(process.pid, 0)
+        seconds, process.returncode = time.perf_counter() - started, status
+        log.seek(0)
+        printed = log.read()
+    if status:
+        raise SystemExit(f"{' '.join(command)} failed:\n{printed}")
+    own = re.search(r'^\s*"?seconds"?:? ([\d.]+)', printed, re.MULTILINE)
+    return float(own[1]) if own else seconds, usage.ru_maxrss * 1024 / 1e6
+
+
+def set_cache(folder: Path, cold: bool) -> None:
+    os.sync()
+    buffer = bytearray(1 << 20)
+    for path in filter(Path.is_file, folder.rglob("*")):
+        with open(path, "rb", buffering=0) as file:
+            if cold:
+                os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+            while not cold and file.readinto(buffer):
+                pass
+
+
+@contextlib.contextmanager
+def serving(folder: Path) -> Iterator[str]:
+    port = free_port()
+    with subprocess.Popen([PYTHON, HERE / "server.py", folder, str(port), "0.03"]) as server:
+        try:
+            for _ in range(100):
+                with contextlib.suppress(OSError), socket.create_connection(("127.0.0.1", port)):
+                    break
+                time.sleep(0.1)
+            yield f"http://127.0.0.1:{port}"
+        finally:
+            server.terminate()
+
+
+def run_case(name: str, case: Case, folder: Path, repeats: int) -> None:
+    scratch = folder.with_name("outputs")
+    paths = sorted(map(str, folder.iterdir()), key=lambda path: int(re.findall(r"\d+", path)[-1]))
+    with serving(folder) if case.served else contextlib.nullcontext("") as url:
+        entrants = case.entrants(Setting(case.inputs, paths, scratch, url))
+        results: dict[str, list[tuple[float, float]]] = {label: [] for label in entrants}
+        first = next(iter(entrants.values())).output
+        for turn in range(repeats + 1):  # The first turn is not timed. It keeps its outputs, to compare them.
+            for number, (label, entrant) in enumerate(entrants.items()):
+                if turn or not first:
+                    shutil.rmtree(scratch, ignore_errors=True)
+                scratch.mkdir(exist_ok=True)
+                set_cache(folder, case.cold)
+                results[label].append(measure(entrant.command))
+                if not turn and number and first and entrant.output:
+                    subprocess.run([PYTHON, HERE / "inputs.py", "agree", first, entrant.output], check=True)
+    shutil.rmtree(scratch)
+    seconds = {label: statistics.median(s for s, _ in runs[1:] or runs) for label, runs in results.items()}
+    cells = [
+        f"{label} {seconds[label]:.2f} s, {max(m for _, m in runs):,.0f} MB"
+        for label, runs in results.items()
+    ]
+    ratio = min(seconds[label] for label in entrants if entrants[label].is_peer) / next(
+        iter(seconds.values())
+    )
+    print(f"| {name} | {ratio:.1f}x | {' | '.join(cells)} |", flush=True)
+
+
+def main() -> None:
+    known = CASES | GPU_CASES
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("cases", nargs="*", default=HEADLINE, help=f"all, or any of: {', '.join(known)}")
+    parser.add_argument("--repeats", type=int, default=3, help="timed turns; the median counts")
+    parser.add_argument("--folder", help="where the inputs go (up to 12 GB); default: the temporary folder")
+    arguments = parser.parse_args()
+    names = list(CASES) if arguments.cases == ["all"] else arguments.cases
+    os.environ |= {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
+    for inputs, group in itertools.groupby(names, lambda name: known[name].inputs):
+        with tempfile.TemporaryDirectory(dir=arguments.folder) as root:
+            folder = Path(root, "inputs").absolute()
+            folder.mkdir()
+            subprocess.run([PYTHON, HERE / "inputs.py", "make", folder, *map(str, inputs)], check=True)
+            for name in group:
+                run_case(name, known[name], folder, arguments.repeats)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,71 @@
+"""Average PyTorch checkpoints: streamed, verified, in constant memory."""
+
+import importlib
+from typing import TYPE_CHECKING
+
+from distavg.errors import (
+    DistavgError,
+    FormatError,
+    InputError,
+    MismatchError,
+    MissingFileError,
+    NoInputsError,
+    OutputError,
+    RankError,
+    UsageError,
+)
+
+__all__ = [
+    "DistavgError",
+    "FormatError",
+    "InputError",
+    "Inspection",
+    "MismatchError",
+    "MissingFileError",
+    "NoInputsError",
+    "Options",
+    "OutputError",
+    "Plan",
+    "RankError",
+    "Report",
+    "Soup",
+    "UsageError",
+    "average",
+    "average_checkpoints",
+    "greedy_soup",
+    "inspect",
+    "kaldi",
+    "load_average",
+    "nn",
+    "plan",
+]
+
+if TYPE_CHECKING:
+    from distavg import kaldi, nn
+    from distavg.api import average, plan
+    from distavg.inspection import Inspection, inspect
+    from distavg.live import average_checkpoints, load_average
+    from distavg.options import Options
+    from distavg.report import Plan, Report
+    from distavg.soup import Soup, greedy_soup
+else:
+    # Imported on first use, so that `--help` and a dry run never pay for torch.
+    _HOMES = {
+        "api": ("average", "plan"),
+        "inspection": ("Inspection", "inspect"),
+        "live": ("average_checkpoints", "load_average"),
+        "options": ("Options",),
+        "report": ("Plan", "Report"),
+        "soup": ("Soup", "greedy_soup"),
+    }
+
+    def __getattr__(name):
+        if name in ("kaldi", "nn"):
+            return importlib.import_module(f"distavg.{name}")
+        for home, names in _HOMES.items():
+            if name in names:
+                return getattr(importlib.import_module(f"distavg.{home}"), name)
+        raise AttributeError(f"module 'distavg' has no attribute {name!r}")
+
+    def __dir__():
+        return __all__

@@ -1,0 +1,193 @@
+"""The commands. Each parses, calls the library and prints."""
+
+import contextlib
+import dataclasses
+import json
+from collections.abc import Callable, Iterable
+from typing import TYPE_CHECKING, Any
+
+import click
+
+import distavg
+from distavg import options as declared
+from distavg.cli import terminal
+from distavg.cli.process import Process
+
+if TYPE_CHECKING:
+    from distavg.report import Report
+
+_GROUPS = {
+    "Selection": declared.SelectionOptions.__annotations__.keys(),
+    "Coefficients": declared.MethodOptions.__annotations__.keys(),
+    "Entries": {"only", *declared.ContentOptions.__annotations__},
+}
+_SETTINGS = {"help_option_names": ["-h", "--help"], "max_content_width": 110}
+
+
+class _Command(click.Command):
+    def format_options(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        groups: dict[str, list[tuple[str, str]]] = {title: [] for title in ("Options", *_GROUPS)}
+        for parameter in self.get_params(ctx):
+            if isinstance(parameter, click.Option) and (row := parameter.get_help_record(ctx)):
+                groups[
+                    next((t for t, names in _GROUPS.items() if parameter.name in names), "Options")
+                ].append(row)
+        for title, rows in groups.items():
+            if rows:
+                with formatter.section(title):
+                    formatter.write_dl(rows, col_max=26)
+
+
+def _command(names: Iterable[str] = ()) -> Callable[[Callable[..., None]], click.Command]:
+    """A command with these options of the library's. The library checks their values."""
+
+    def decorate(function: Callable[..., None]) -> click.Command:
+        command = click.command(cls=_Command, context_settings=_SETTINGS)(click.pass_obj(function))
+        for name in names:
+            flag = declared.FLAGS[name]
+            kind: dict[str, Any] = (
+                {"is_flag": True} if flag.kind is bool else {"multiple": flag.many == "repeats"}
+            )
+            text = flag.help + (f" Default: {flag.default}." if flag.default else "")
+            metavar = flag.metavar or "|".join(declared.CHOICES[name])
+            command.params.append(click.Option([declared.spelled(name)], help=text, metavar=metavar, **kind))
+        return command
+
+    return decorate
+
+
+_inputs = click.argument("inputs", nargs=-1, required=True, metavar="INPUT...")
+_output = click.option(
+    "-o", "--output", metavar="PATH", help="Default: averaged, with the reference's suffix."
+)
+_json = click.option("--json", "as_json", is_flag=True, help="Print the result as JSON on stdout.")
+
+
+def _print_json(value: Any) -> None:
+    terminal.answer(json.dumps(dataclasses.asdict(value), indent=2))
+
+
+def _run(process: Process, call: Callable[[terminal.Progress | None], "Report"], as_json: bool) -> None:
+    from distavg.cli import render
+
+    process.catch_signals()
+    with contextlib.closing(terminal.Progress()) as progress:
+        report = call(progress if process.speaks else None)
+    if process.speaks:
+        terminal.say("\n".join(render.report(report)))
+        if as_json:
+            _print_json(report)
+        else:
+            terminal.answer("\n".join(output.path for output in report.outputs))
+
+
+@_command(declared.FLAGS)
+@_inputs
+@_output
+@click.option("--dry-run", is_flag=True, help="Show the plan, and read no weights.")
+@_json
+@click.version_option(package_name="distavg", message="distavg %(version)s")
+def average(
+    process: Process,
+    inputs: tuple[str, ...],
+    output: str | None,
+    dry_run: bool,
+    as_json: bool,
+    **options: Any,
+) -> None:
+    """Average PyTorch checkpoints.
+
+    An INPUT is a checkpoint, a list file (- is stdin), a run folder or a glob, local or at an fsspec URL.
+
+    \b
+      distavg run/ --last 5 -o averaged.pt
+      distavg run/ --best 5 --metric val_loss
+      distavg run/ --method step-ema --decay 0.999,0.9999 -o 'ema-{decay}.pt'
+      torchrun --nproc_per_node 8 -m distavg paths.txt
+
+    `distavg inspect` describes a checkpoint or a run. `distavg split`, `part` and `merge` do one
+    average as independent jobs. Each has its own --help.
+    """
+    from distavg.cli import render
+
+    if not dry_run:
+        team = process.join(declared.resolve(options))
+        _run(
+            process,
+            lambda progress: distavg.average(inputs, output, group=team, progress=progress, **options),
+            as_json,
+        )
+    elif process.speaks:
+        plan = distavg.plan(inputs, output, **options)
+        if as_json:
+            _print_json(plan)
+        else:
+            terminal.answer(terminal.printable("\n".join(render.plan(plan))))
+
+
+@_command([*_GROUPS["Selection"], *_GROUPS["Coefficients"], "section", "only"])
+@_inputs
+@_json
+@click.option("--plot", metavar="FILE", help="Draw score, coefficient and distance against step.")
+def inspect(
+    process: Process, inputs: tuple[str, ...], as_json: bool, plot: str | None, **options: Any
+) -> None:
+    """Describe a checkpoint, or compare those of a run, from headers and a small sample of the weights."""
+    from distavg.cli import render
+
+    if not process.speaks:
+        return
+    found = distavg.inspect(inputs, **options)
+    if plot:
+        from distavg.cli.plot import plot as draw
+
+        draw(found, plot, options["metric"])
+    if as_json:
+        _print_json(found)
+    else:
+        terminal.answer(terminal.printable("\n".join(render.inspection(found))))
+
+
+@_command(declared.FLAGS)
+@_inputs
+@_output
+@click.option(
+    "--parts", "count", type=click.IntRange(1), required=True, metavar="K", help="At most this many."
+)
+def split(process: Process, inputs: tuple[str, ...], output: str | None, count: int, **options: Any) -> None:
+    """Fix the plan of one average in K parts, in the folder OUTPUT.parts.
+
+    Prints that folder, and on a second line the parts that are still to do, as in 0,1,2. Prints nothing
+    if the output is already done.
+    """
+    from distavg import parts
+    from distavg.cli import render
+
+    done = parts.split(inputs, output, count, options)  # type: ignore[arg-type]
+    terminal.say("\n".join(render.plan(done.plan)))
+    if done.pending is not None:
+        terminal.answer(f"{done.folder}\n{','.join(map(str, done.pending))}")
+
+
+@_command()
+@click.argument("folder")
+@click.argument("index", type=int)
+@_json
+def part(process: Process, folder: str, index: int, as_json: bool) -> None:
+    """Average one slice of the plan in FOLDER, unless that is done. INDEX counts from 0."""
+    from distavg import parts
+
+    _run(process, lambda progress: parts.run_part(folder, index, progress), as_json)
+
+
+@_command()
+@click.argument("folder")
+@_json
+def merge(process: Process, folder: str, as_json: bool) -> None:
+    """Merge the parts in FOLDER into the output, and remove them."""
+    from distavg import parts
+
+    _run(process, lambda progress: parts.merge(folder, progress), as_json)
+
+
+OTHERS = {"inspect": inspect, "split": split, "part": part, "merge": merge}

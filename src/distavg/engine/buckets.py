@@ -1,0 +1,144 @@
+"""Cut the tasks into pieces (one thread sums one) and buckets (the unit of all-reduce and writing)."""
+
+import os
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from distavg.engine.gather import Spill
+from distavg.formats.dtypes import SIZES
+from distavg.planning.rules import Rule
+from distavg.planning.tasks import Recipe, Task
+
+_PAGE = 4096
+_MOST_PARTS = 500  # With the gaps between them, they fit one preadv.
+
+
+class Tuning(NamedTuple):
+    """The sizes that bound memory. All ranks must agree on the first two."""
+
+    piece_bytes: int  # Of one source, as read.
+    bucket_bytes: int  # Sums, results and kept bytes, over all outputs.
+    threads: int
+    ahead: int  # How many sources a thread has asked for at once.
+
+    @property
+    def most_numbers(self) -> int:
+        return self.piece_bytes // 2
+
+
+def tuning_for(is_gpu: bool, is_remote: bool, ranks_here: int) -> Tuning:
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    share = max(2, cores // ranks_here)
+    if is_gpu:
+        return Tuning(4 << 20, 128 << 20, min(share, 12), 2 if is_remote else 1)
+    if is_remote:  # Most of the time goes into waiting, so requests are large and many.
+        return Tuning(2 << 20, 24 << 20, 6, 4)
+    return Tuning(1 << 20, 24 << 20, min(share, 8), 1)
+
+
+class Part(NamedTuple):
+    """`count` numbers of a task, from `start` on, which lie `at` numbers into their piece."""
+
+    task: Task
+    start: int
+    count: int  # type: ignore[assignment]
+    at: int
+    spill: Spill | None = None  # Shared by the parts of a task that has several.
+
+
+@dataclass(eq=False)
+class Piece:
+    recipe: Recipe
+    parts: list[Part] = field(default_factory=list)
+    count: int = 0
+    # Where its data lies in the bucket's memory, in bytes, and its checksums in the bucket's table.
+    sums_at: list[int] = field(default_factory=list)
+    results_at: list[int] = field(default_factory=list)
+    kept_at: dict[int, int] = field(default_factory=dict)
+    cells_at: int = 0
+
+
+@dataclass
+class Bucket:
+    dtype: str
+    pieces: list[Piece] = field(default_factory=list)
+    sum_bytes: int = 0
+    host_bytes: int = 0
+    cells: int = 0
+
+    def add(self, piece: Piece) -> None:
+        recipe = piece.recipe
+        for keeper in dict.fromkeys(row.keeper for row in recipe.rows):
+            piece.kept_at[keeper] = self._host(piece.count * SIZES[recipe.read])
+        for row in recipe.rows:
+            if recipe.rule is Rule.AVERAGE:
+                piece.results_at.append(self._host(piece.count * SIZES[recipe.write]))
+                piece.sums_at.append(self.sum_bytes)
+                self.sum_bytes += _padded(piece.count * SIZES[recipe.sum], 64)
+            else:
+                piece.results_at.append(piece.kept_at[row.keeper])
+        piece.cells_at = self.cells
+        self.cells += len(recipe.rows) * len(piece.parts)
+        self.pieces.append(piece)
+
+    def _host(self, size: int) -> int:
+        self.host_bytes += _padded(size, _PAGE)
+        return self.host_bytes - _padded(size, _PAGE)
+
+
+def _padded(size: int, unit: int) -> int:
+    return -(-size // unit) * unit
+
+
+def _footprint(recipe: Recipe) -> int:
+    """The bytes of a bucket that each number takes."""
+    kept = len({row.keeper for row in recipe.rows}) * SIZES[recipe.read]
+    return kept + len(recipe.rows) * (SIZES[recipe.sum] + SIZES[recipe.write]) * (recipe.rule is Rule.AVERAGE)
+
+
+def pieces(tasks: Sequence[Task], tuning: Tuning) -> Iterator[Piece]:
+    piece, room = None, 0
+    for task in tasks:
+        if not task.count:
+            continue
+        if piece and (
+            piece.recipe is not task.recipe
+            or task.count > room - piece.count
+            or len(piece.parts) == _MOST_PARTS
+        ):
+            yield piece
+            piece = None
+        if piece is None:
+            piece = Piece(task.recipe)
+            room = tuning.piece_bytes // max(2, SIZES[task.recipe.read])
+            room = min(room, tuning.bucket_bytes // 4 // _footprint(task.recipe) // 1024 * 1024)
+        start, spill = 0, None
+        if task.count > room:
+            # Whole rows, so that a source in another order can be read as slabs that do not overlap.
+            row = 2 * max(task.strides)
+            step, spill = room - room % row if row <= room else room, Spill()
+            while task.count - start > room:
+                yield Piece(task.recipe, [Part(task, start, step, 0, spill)], step)
+                start += step
+        piece.parts.append(Part(task, start, task.count - start, piece.count, spill))
+        piece.count += task.count - start
+    if piece:
+        yield piece
+
+
+def buckets(tasks: Sequence[Task], tuning: Tuning) -> Iterator[Bucket]:
+    bucket = None
+    for piece in pieces(tasks, tuning):
+        recipe = piece.recipe
+        size = piece.count * _footprint(recipe) + 3 * _PAGE * len(recipe.rows)
+        if bucket and (
+            bucket.sum_bytes + bucket.host_bytes + size > tuning.bucket_bytes
+            or (recipe.rule is Rule.AVERAGE and recipe.sum != bucket.dtype)
+        ):
+            yield bucket
+            bucket = None
+        bucket = bucket or Bucket(recipe.sum)
+        bucket.add(piece)
+    if bucket:
+        yield bucket

@@ -1,0 +1,73 @@
+"""An inert tree to real objects, through `torch.load(weights_only=True)`, so that nothing else is built."""
+
+import argparse
+import importlib
+import io
+import pathlib
+import pickle
+import re
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+
+from distavg.errors import InputError
+from distavg.formats import repickle, torchfile
+from distavg.formats.blocks import Slot, Tensor
+from distavg.formats.repickle import Place
+from distavg.formats.script import Later
+
+
+def _also_allowed() -> list[Any]:
+    """Namespaces, paths and NumPy values, under every name that some version pickles them by."""
+    multiarray = importlib.import_module("numpy._core.multiarray")
+    paths = (pathlib.PosixPath, pathlib.PurePosixPath, pathlib.PureWindowsPath, pathlib.Path)
+    return [
+        argparse.Namespace,
+        np.ndarray,
+        np.dtype,
+        *(type(np.dtype(code)) for code in "?bhilqBHILQefdFDSU"),
+        *((kind, f"{module}.{kind.__name__}") for kind in paths for module in ("pathlib", "pathlib._local")),
+        *(
+            (getattr(multiarray, name), f"numpy.{core}.multiarray.{name}")
+            for name in ("scalar", "_reconstruct")
+            for core in ("core", "_core")
+        ),
+    ]
+
+
+def revive(tree: Any, slot_of: Callable[[Tensor], Slot], path: str) -> tuple[Any, dict[Slot, torch.Tensor]]:
+    """The objects, and for each slot the bytes that its tensors are views of. Those are yet to be filled."""
+    keys: dict[Slot, str] = {}
+
+    def place(tensor: Tensor) -> Place:
+        # Every storage is saved empty, with its key for a location. `map_location` swaps in the real one.
+        key = keys.setdefault(slot := slot_of(tensor), str(len(keys)))
+        return Place(slot, key, 0, key)
+
+    script = torchfile.assemble(repickle.dumps(tree, place), dict.fromkeys(keys.values(), b""))
+    archive = b"".join(item.make() if isinstance(item, Later) else item for item in script)  # type: ignore[misc]
+    memory = {key: torch.empty(slot.size, dtype=torch.uint8, device="cpu") for slot, key in keys.items()}
+
+    def swap(_: Any, key: str) -> Any:
+        return memory[key].untyped_storage()
+
+    allowed = torch.serialization.get_safe_globals()  # Leaving the context forgets all that it was given.
+    try:
+        with (
+            torch.serialization.safe_globals([e for e in _also_allowed() if e not in allowed]),
+            warnings.catch_warnings(),
+        ):
+            warnings.simplefilter("ignore")
+            value = torch.load(io.BytesIO(archive), swap, weights_only=True)
+    except pickle.UnpicklingError as error:
+        name = re.search(r"GLOBAL (\S+)|but got <class '(\S+)'>", str(error))
+        what = name[1] or name[2] if name else "an object"
+        raise InputError(
+            f"{path} holds {what}, which is not rebuilt unless you allow it. If you trust the file, call "
+            f"torch.serialization.add_safe_globals([{what}]) first. "
+            "Or pass only=SECTION for the weights alone."
+        ) from None
+    return value, {slot: memory[key] for slot, key in keys.items()}

@@ -1,0 +1,85 @@
+"""A small fixed sample of the weights, which tells how far the checkpoints lie apart."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from distavg.engine.arrays import Arrays
+from distavg.engine.buckets import Part, Piece
+from distavg.errors import listing
+from distavg.formats.dtypes import SIZES
+from distavg.planning.rules import Rule
+from distavg.planning.tasks import Task
+
+_TENSORS = 12
+_NUMBERS = 256
+_FEWEST_NUMBERS = 64
+_UNRELATED = 0.25  # Independent initialisations correlate at 0, give or take 1 / sqrt(_NUMBERS).
+
+Samples = dict[int, dict[str, Any]]  # By source, then by tensor.
+
+
+class Distance(NamedTuple):
+    relative: float  # |x - reference| / |reference|
+    correlation: float  # The median over the sampled tensors.
+
+
+class Sampler:
+    """Takes its numbers from the pieces as they pass, so an average reads nothing for it."""
+
+    def __init__(self, tasks: Sequence[Task]) -> None:
+        averaged = [task for task in tasks if task.recipe.rule is Rule.AVERAGE and task.count]
+        matrices = [task for task in averaged if len(task.shape) > 1 and task.count >= _FEWEST_NUMBERS]
+        self.is_telling = bool(matrices)
+        chosen = matrices or averaged
+        self.tasks = chosen[:: -(-len(chosen) // _TENSORS) or 1]
+        # From the middle: the first rows of an embedding tend to be padding.
+        self._starts = {id(task): max(0, task.count - _NUMBERS) // 4 * 2 for task in self.tasks}
+        self.samples: Samples = {}
+
+    def pieces(self) -> list[Piece]:
+        """The sample alone."""
+        parts = [Part(task, self._starts[id(task)], min(_NUMBERS, task.count), 0) for task in self.tasks]
+        return [Piece(part.task.recipe, [part], part.count) for part in parts]
+
+    def taps(self, piece: Piece) -> list[tuple[str, int, int]]:
+        """Where in the piece's bytes the sample lies."""
+        size, taps = SIZES[piece.recipe.read], []
+        for task, first, count, at, _ in piece.parts:
+            skip = self._starts.get(id(task), -1) - first
+            if 0 <= skip < count:
+                taps.append((task.name, (at + skip) * size, (at + min(count, skip + _NUMBERS)) * size))
+        return taps
+
+    def take(self, source: int, name: str, data: memoryview, piece: Piece, arrays: Arrays) -> None:
+        values = arrays.to_numpy(arrays.widen(data, piece.recipe.read, piece.recipe.sum))
+        self.samples.setdefault(source, {})[name] = values.astype(np.float32)
+
+
+def distances(samples: Samples, reference: int) -> dict[int, Distance]:
+    names = list(samples.get(reference, ()))
+    sources = sorted(samples) if names else []
+    squares, norm, correlations = np.zeros(len(sources)), 0.0, []
+    with np.errstate(all="ignore"):
+        for name in names:
+            ours = np.nan_to_num(samples[reference][name], posinf=0, neginf=0).astype(np.float64)
+            theirs = np.nan_to_num([samples[s].get(name, ours) for s in sources], posinf=0, neginf=0)
+            squares += ((theirs - ours) ** 2).sum(1)
+            norm += (ours**2).sum()
+            ours, theirs = ours - ours.mean(), theirs - theirs.mean(1, keepdims=True)
+            product = (theirs * ours).sum(1) / np.sqrt((theirs**2).sum(1) * (ours**2).sum())
+            correlations.append(np.nan_to_num(product, nan=1, posinf=1, neginf=1))
+        relative = np.nan_to_num(np.sqrt(squares / norm), posinf=0)
+    middles = np.sort(correlations, 0)[(len(names) - 1) // 2] if names else []
+    return {s: Distance(float(r), float(m)) for s, r, m in zip(sources, relative, middles, strict=True)}
+
+
+def notices(found: dict[int, Distance], paths: Sequence[str], reference: int) -> list[str]:
+    unrelated = [paths[source] for source, distance in found.items() if distance.correlation < _UNRELATED]
+    if not unrelated:
+        return []
+    return [
+        f"The weights of {listing(unrelated, 3)} look unrelated to those of {paths[reference]}. "
+        "If these come from different initialisations, their average will load but will not work."
+    ]

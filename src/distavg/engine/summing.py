@@ -1,0 +1,164 @@
+"""The sum of one piece: add up this rank's sources, and on rank 0 turn the total into output bytes."""
+
+import math
+from array import array
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import cache
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from distavg.engine.arrays import Array, Arrays
+from distavg.engine.buckets import Piece
+from distavg.engine.meter import Meter
+from distavg.engine.reading import read_piece
+from distavg.engine.repair import check_variance, repair
+from distavg.engine.sample import Sampler
+from distavg.engine.sources import Source
+from distavg.formats.dtypes import DTYPES, SIZES
+from distavg.planning.matching import quantized_error
+from distavg.planning.rules import Rule
+from distavg.planning.tasks import Row
+
+NO_CRC = -(2**32)
+
+
+@dataclass
+class Space:
+    """One bucket's memory."""
+
+    host: memoryview
+    sums: Array
+    # For each row and part, the greatest CRC seen and the negated least. All-reduced with MAX.
+    crcs: Any
+
+
+class _Terms(NamedTuple):
+    """This rank's share of some rows."""
+
+    uses: dict[int, list[tuple[int, float, bool]]]  # By source: row, weight, and whether it comes first.
+    members: list[list[int]]  # By row: places in `uses`.
+    divisors: list[float]
+
+
+def _terms(rows: tuple[Row, ...], mine: frozenset[int]) -> _Terms:
+    sources = sorted({source for row in rows for source in row.coefficients} & mine)
+    terms = _Terms({source: [] for source in sources}, [], [])
+    for number, row in enumerate(rows):
+        # Equal shares are added as they are and divided once, which is faster and rounds less.
+        is_mean = row.sums_to_one and len(set(row.coefficients.values())) == 1
+        terms.divisors.append(len(row.coefficients) if is_mean else 1)
+        terms.members.append([place for place, source in enumerate(sources) if source in row.coefficients])
+        for place in terms.members[-1]:
+            weight = 1.0 if is_mean else row.coefficients[sources[place]]
+            terms.uses[sources[place]].append((number, weight, place == terms.members[-1][0]))
+    return terms
+
+
+class Summer:
+    def __init__(
+        self,
+        arrays: Arrays,
+        source: Callable[[int], Source],
+        mine: list[int],
+        sampler: Sampler,
+        meter: Meter,
+        ahead: int,
+    ) -> None:
+        self._arrays, self._source, self._sampler, self._meter, self._ahead = (
+            arrays,
+            source,
+            sampler,
+            meter,
+            ahead,
+        )
+        self._terms = cache(lambda rows: _terms(rows, frozenset(mine)))
+        self.differing: dict[str, None] = {}  # The watched tensors that are not the same in all.
+
+    def _totals(self, piece: Piece, space: Space) -> list[Array]:
+        return [self._arrays.view(space.sums, at, piece.count, piece.recipe.sum) for at in piece.sums_at]
+
+    def _cells(self, piece: Piece, space: Space, row: int) -> Any:
+        start = piece.cells_at + row * len(piece.parts)
+        return space.crcs[:, start : start + len(piece.parts)]
+
+    def add_up(self, piece: Piece, space: Space) -> None:
+        arrays, recipe, terms = self._arrays, piece.recipe, self._terms(piece.recipe.rows)
+        size, taps = piece.count * SIZES[recipe.read], self._sampler.taps(piece)
+        totals, staging, seen = self._totals(piece, space), arrays.staging[:size], array("I")
+        # Bytes that may go out unchanged are read straight to where they will be needed.
+        kept = {source: space.host[at : at + size] for source, at in piece.kept_at.items()}
+        sources = ((self._source(source), kept.get(source, staging)) for source in terms.uses)
+        for (source, uses), crcs in zip(
+            terms.uses.items(), read_piece(piece, sources, arrays, self._ahead), strict=True
+        ):
+            data = kept.get(source, staging)
+            seen.extend(crcs)
+            for name, start, end in taps:
+                self._sampler.take(source, name, data[start:end], piece, arrays)
+            if totals:
+                values = arrays.widen(data, recipe.read, recipe.sum)
+                for row, weight, is_first in uses:
+                    arrays.add(totals[row], values, weight, is_first)
+            self._meter.advance(size)
+        table = np.array(seen, np.int64).reshape(-1, len(piece.parts))
+        for row, members in enumerate(terms.members):
+            if members:
+                own = table if len(members) == len(table) else table[members]
+                self._cells(piece, space, row)[:] = own.max(0), -own.min(0)
+            elif totals:
+                totals[row][...] = 0
+
+    def finish(self, piece: Piece, space: Space) -> None:
+        recipe, totals = piece.recipe, self._totals(piece, space)
+        for number, row in enumerate(recipe.rows):
+            greatest, negated_least = self._cells(piece, space, number).tolist()
+            same = [a == -b for a, b in zip(greatest, negated_least, strict=True)]
+            if recipe.rule is Rule.AVERAGE:
+                runs = list(_runs(piece, same)) if row.sums_to_one else []
+                self._finish_average(piece, space, number, totals[number], runs)
+            elif not all(same):
+                names = [part.task.name for part, equal in zip(piece.parts, same, strict=True) if not equal]
+                if recipe.rule is Rule.REQUIRE:
+                    raise quantized_error(names[0])
+                self.differing |= dict.fromkeys(names)
+
+    def _finish_average(
+        self, piece: Piece, space: Space, number: int, total: Array, same: list[tuple[int, int]]
+    ) -> None:
+        """Divide, check and cast. Where all sources have the same bytes, those are the result."""
+        arrays, recipe, row = self._arrays, piece.recipe, piece.recipe.rows[number]
+        read, write = SIZES[recipe.read], SIZES[recipe.write]
+        kept = space.host[piece.kept_at[row.keeper] :]
+        out = space.host[piece.results_at[number] :][: piece.count * write]
+        is_cast = recipe.read != recipe.write
+        if is_cast or same != [(0, piece.count)]:
+            if (divisor := self._terms(recipe.rows).divisors[number]) != 1:
+                total /= divisor
+            for start, end in same:
+                total[start:end] = (
+                    arrays.widen(kept[start * read : end * read], recipe.read, recipe.sum) if is_cast else 0
+                )
+            least, greatest = arrays.extremes(total)
+            limit = DTYPES[recipe.write].limit or math.inf
+            if not -limit < least <= greatest < limit:
+                repair(piece, row, total, arrays, self._source)
+            if recipe.nonnegative:
+                check_variance(piece, arrays.to_numpy(total))
+            arrays.narrow(total, out, recipe.write)
+        for start, end in () if is_cast else same:
+            out[start * write : end * write] = kept[start * read : end * read]
+
+
+def _runs(piece: Piece, flags: list[bool]) -> Iterator[tuple[int, int]]:
+    """The ranges of numbers that the flagged parts cover."""
+    start = None
+    for part, flag in zip(piece.parts, flags, strict=True):
+        if flag and start is None:
+            start = part.at
+        elif not flag and start is not None:
+            yield start, part.at
+            start = None
+    if start is not None:
+        yield start, piece.count

@@ -1,0 +1,87 @@
+"""The sum's array operations in torch: for GPUs, and for the dtypes that NumPy is slow at or lacks."""
+
+import contextlib
+import threading
+from collections.abc import Iterator
+from functools import cached_property
+
+import numpy as np
+import torch
+
+from distavg.engine.arrays import Array, aligned
+from distavg.formats.dtypes import SIZES
+
+
+class TorchArrays(threading.local):
+    """On a GPU each thread has a stream and a pinned buffer, so one's copies overlap the others' reads."""
+
+    def __init__(self, numbers: int, staging: int, device: str) -> None:
+        self._numbers, self._staging_size = numbers, staging
+        self._device = torch.device(device)
+        self._on_gpu = self._device.type == "cuda"
+
+    @cached_property
+    def staging(self) -> memoryview:
+        return self.host(self._staging_size)
+
+    @cached_property
+    def _scratch(self) -> tuple[Array, Array]:
+        return self.memory(8 * self._numbers), self.memory(8 * self._numbers)
+
+    @cached_property
+    def _stream(self) -> torch.cuda.Stream:
+        return torch.cuda.Stream(self._device)  # type: ignore[no-untyped-call]
+
+    def host(self, size: int) -> memoryview:
+        if not self._on_gpu:
+            return aligned(size)
+        return torch.empty(size, dtype=torch.uint8, device="cpu", pin_memory=True).numpy().data
+
+    def memory(self, size: int) -> Array:
+        if not self._on_gpu:
+            return torch.frombuffer(aligned(size), dtype=torch.uint8)
+        return torch.empty(size, dtype=torch.uint8, device=self._device)
+
+    def view(self, memory: Array, start: int, count: int, dtype: str) -> Array:
+        return memory[start : start + count * SIZES[dtype]].view(getattr(torch, dtype))
+
+    def widen(self, data: memoryview, dtype: str, wide: str) -> Array:
+        values = torch.frombuffer(data, dtype=getattr(torch, dtype))
+        if self._on_gpu:
+            values = self.view(self._scratch[1], 0, len(values), dtype).copy_(values)
+        return values if dtype == wide else self.view(self._scratch[0], 0, len(values), wide).copy_(values)
+
+    def add(self, total: Array, values: Array, weight: float, is_first: bool) -> None:
+        if is_first:
+            torch.mul(values, weight, out=total)
+        else:
+            total.add_(values, alpha=weight)
+
+    def narrow(self, values: Array, out: memoryview, dtype: str) -> None:
+        torch.frombuffer(out, dtype=getattr(torch, dtype)).copy_(values)
+
+    def extremes(self, values: Array) -> tuple[float, float]:
+        least, greatest = torch.stack(values.aminmax()).tolist()
+        return least, greatest
+
+    def to_numpy(self, values: Array) -> Array:
+        return values.cpu().numpy()
+
+    @contextlib.contextmanager
+    def piece(self) -> Iterator[None]:
+        with np.errstate(all="ignore"), torch.inference_mode():
+            if not self._on_gpu:
+                yield
+                return
+            with torch.cuda.device(self._device), torch.cuda.stream(self._stream):
+                yield
+                self._stream.synchronize()
+
+    @contextlib.contextmanager
+    def session(self) -> Iterator[None]:
+        threads = torch.get_num_threads()
+        torch.set_num_threads(1)  # The pieces are the parallelism.
+        try:
+            yield
+        finally:
+            torch.set_num_threads(threads)

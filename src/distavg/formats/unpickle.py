@@ -1,0 +1,163 @@
+"""Pickle bytes to an inert tree, with the C unpickler."""
+
+import io
+import math
+import pickle
+import re
+from collections import OrderedDict
+from collections.abc import Callable
+from functools import lru_cache
+from typing import Any
+
+from distavg import limits
+from distavg.formats.blocks import Block, Shape, Stored, Tensor, span
+from distavg.formats.dtypes import DTYPES, SIZES
+from distavg.formats.inert import FROM_TYPE, Global, Node, Storage, named
+
+# Given a storage's key and its size in bytes, the record that holds it.
+Locate = Callable[[str, int], int]
+
+_STORAGES = {dtype.storage: name for name, dtype in DTYPES.items()} | {"UntypedStorage": "uint8"}
+_OPCODES = re.compile(
+    rb"(?:[qhK\x80\x82].|[()*\x85-\x89RQtNu}\]abeodls012\x81\x8f-\x94\x97\x98]|r...\x00|[Jj\x84]....|[M\x83].."
+    rb"|X(?:\x01\x00\x00\x00.|\x02\x00\x00\x00..|\x03\x00\x00\x00...)|[G\x95].{8}"
+    rb"|[ci][^\n]*\n[^\n]*\n|[FILPSVg][^\n]*\n|p\d{1,7}\n){0,4096}",
+    re.DOTALL,
+)
+_LENGTH_BYTES = dict.fromkeys(b"UC\x8c\x8a", 1) | dict.fromkeys(b"TXB\x8b", 4)
+_LENGTH_BYTES |= dict.fromkeys(b"\x8d\x8e\x96", 8)
+
+
+def end_of_pickle(data: bytes, position: int = 0) -> int:
+    """Where the pickle ends, or EOFError.
+
+    This must come before unpickling: the unpickler allocates whatever a length or memo index asks for.
+    """
+    while True:
+        start = position
+        position = _OPCODES.match(data, position).end()  # type: ignore[union-attr]
+        if position >= len(data):
+            raise EOFError("its pickle is cut short")
+        opcode = data[position]
+        if width := _LENGTH_BYTES.get(opcode):
+            position += 1 + width + int.from_bytes(data[position + 1 : position + 1 + width], "little")
+        elif opcode == pickle.STOP[0]:
+            return position + 1
+        elif position == start:
+            raise (EOFError if len(data) - position < 1024 else ValueError)("its pickle is not valid")
+
+
+@lru_cache(4096)
+def _extent(shape: Shape, strides: Shape, item_size: int) -> int:
+    """The bytes that a view spans, once it is known to be a sane one."""
+    if len(shape) > limits.DIMENSIONS or not all(type(n) is int and 0 <= n < 2**62 for n in shape + strides):
+        raise ValueError("a tensor has an impossible shape")
+    size = span(shape, strides) * item_size
+    if math.prod(shape) * item_size > size + limits.EXPANDED_BYTES:
+        raise ValueError(f"a tensor of shape {list(shape)} is stored in {size} bytes")
+    return size
+
+
+def _tuple(value: Any) -> Shape:
+    return tuple(value.args[0] if type(value) is Node else value)  # A Node is a torch.Size.
+
+
+class _Unpickler(pickle.Unpickler):
+    def __init__(self, data: bytes, locate: Locate | None) -> None:
+        super().__init__(io.BytesIO(data), encoding="latin1")  # The encoding is for Python 2's strings.
+        self._locate = locate
+
+    def find_class(self, module: str, name: str) -> Any:
+        if (module, name) == ("collections", "OrderedDict"):
+            return OrderedDict
+        if module in ("torch._utils", "torch._tensor", "torch.tensor") and name in _BUILDERS:
+            return _BUILDERS[name]
+        return named(module, name)
+
+    def persistent_load(self, saved: Any) -> Any:
+        if saved[0] == "module":  # Legacy files keep a module's source beside its class.
+            return saved[1]
+        _, kind, key, _, count, *view = saved
+        dtype = _STORAGES.get(kind.name)
+        if dtype is None or self._locate is None or type(count) is not int or count < 0:
+            raise ValueError(f"it has a storage of an unknown kind ({kind.name})")
+        record, first = self._locate(key, count * SIZES[dtype]), 0
+        if view and view[0]:
+            _, first, length = view[0]
+            if not 0 <= first <= first + length <= count:
+                raise ValueError("a storage lies outside its record")
+            count = length
+        shape = (count,)
+        storage = Storage(Stored(dtype, shape, (Block(record, first * SIZES[dtype], None, shape, (1,)),)))
+        storage.kind = kind
+        return storage
+
+
+def _view(storage: Any, first: Any, shape: Any, strides: Any, grad: Any, dtype: Any, flags: Any) -> Any:
+    if type(storage) is not Storage:  # Its bytes are hidden in the pickle itself.
+        arguments: tuple[Any, ...] = (storage, first, shape, strides, grad, OrderedDict())
+        return Node(named("torch._utils", "_rebuild_tensor_v2"), arguments)
+    own_dtype, (count,), (whole,) = storage.stored
+    dtype = dtype.name if dtype else own_dtype
+    if type(shape) is not tuple or type(strides) is not tuple:
+        shape, strides = _tuple(shape), _tuple(strides)
+    if dtype not in SIZES:
+        raise ValueError(f"it has a tensor of an unknown dtype ({dtype})")
+    offset, size = first * SIZES[dtype], _extent(shape, strides, SIZES[dtype])
+    if type(first) is not int or first < 0 or (size and offset + size > count * SIZES[own_dtype]):
+        raise ValueError("a tensor lies outside its storage")
+    negated = None
+    if flags and (flags.get("neg") or flags.get("conj")):
+        negated = (bool(flags.get("neg")), bool(flags.get("neg")) != bool(flags.get("conj")))
+    block = Block(whole.record, whole.offset + offset, None, shape, strides, negated)
+    return Tensor(Stored(dtype, shape, (block,)), grad is True)
+
+
+class _Builder:
+    """Stands in for one of torch's functions. It has no attribute that a pickle could set."""
+
+    __slots__ = ()
+
+    def __setstate__(self, state: Any) -> None:
+        raise TypeError("a pickle tries to change a function")
+
+
+class _TensorV2(_Builder):
+    def __call__(
+        self, storage: Any, at: Any, shape: Any, strides: Any, grad: Any = False, _: Any = 0, flags: Any = 0
+    ) -> Any:
+        return _view(storage, at, shape, strides, grad, None, flags)
+
+
+class _TensorV3(_Builder):
+    def __call__(
+        self,
+        storage: Any,
+        at: Any,
+        shape: Any,
+        strides: Any,
+        grad: Any,
+        _: Any,
+        dtype: Global,
+        flags: Any = 0,
+    ) -> Any:
+        return _view(storage, at, shape, strides, grad, dtype, flags)
+
+
+class _FromType(_Builder):
+    def __call__(self, build: Any, kind: Any, arguments: Any, attributes: Any) -> Node:
+        return Node(named("torch._tensor", FROM_TYPE), (build(*arguments), kind, attributes))
+
+
+_BUILDERS = {
+    "_rebuild_tensor": _TensorV2(),
+    "_rebuild_tensor_v2": _TensorV2(),
+    "_rebuild_tensor_v3": _TensorV3(),
+    "_rebuild_from_type": _FromType(),
+    FROM_TYPE: _FromType(),
+}
+
+
+def loads(data: bytes, locate: Locate | None = None) -> Any:
+    end_of_pickle(data)
+    return _Unpickler(data, locate).load()

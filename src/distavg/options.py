@@ -1,0 +1,195 @@
+"""Every option of the command and of the Python calls, defined once."""
+
+import math
+import os
+from collections.abc import Mapping, Sequence
+from typing import Annotated, Any, Literal, NamedTuple, TypedDict, cast, get_args, get_origin
+
+from distavg.errors import UsageError
+
+PathLike = str | os.PathLike[str]
+Inputs = PathLike | Sequence[PathLike]
+Counts = int | str | Sequence[int]
+Numbers = float | str | Sequence[float]
+OutputDType = Literal["float64", "float32", "float16", "bfloat16", "float8_e4m3fn", "float8_e5m2"]
+
+
+class Flag(NamedTuple):
+    """How an option is read. `kind` is the type of one value."""
+
+    help: str
+    kind: type = str
+    metavar: str | None = None
+    default: Any = None
+    many: Literal["commas", "repeats"] | None = None
+    minimum: float = -math.inf
+
+
+class ContentOptions(TypedDict, total=False):
+    """What happens to each entry."""
+
+    exclude: Annotated[
+        str | Sequence[str],
+        Flag("Copy matching tensors from the reference. Repeatable.", str, "GLOB", many="repeats"),
+    ]
+    section: Annotated[
+        str | Sequence[str],
+        Flag("Average this entry too (a dotted path). Repeatable.", str, "PATH", many="repeats"),
+    ]
+    missing: Annotated[
+        Literal["error", "average"],
+        Flag("A tensor that some inputs lack: refuse, or average those that have it.", default="error"),
+    ]
+    base: Annotated[
+        PathLike | None, Flag("Take the tensors that the inputs lack from this one.", str, "CHECKPOINT")
+    ]
+    dtype: Annotated[OutputDType | None, Flag("Cast floating tensors to this.")]
+    accumulate: Annotated[Literal["float32", "float64"], Flag("The dtype of the sum.", default="float32")]
+    keep_optimizer: Annotated[bool, Flag("Copy the reference's optimizer state.", bool, default=False)]
+
+
+class SelectionOptions(TypedDict, total=False):
+    """Which checkpoints are averaged."""
+
+    order: Annotated[
+        Literal["step", "listed", "mtime"] | None,
+        Flag("What oldest means. Default: by step if all differ, else as listed."),
+    ]
+    min_step: Annotated[int | None, Flag("From this step on.", int, "N")]
+    max_step: Annotated[int | None, Flag("Up to this step.", int, "N")]
+    min_epoch: Annotated[int | None, Flag("From this epoch on.", int, "N")]
+    max_epoch: Annotated[int | None, Flag("Up to this epoch.", int, "N")]
+    every: Annotated[int | None, Flag("Every K-th, counted back from the newest.", int, "K", minimum=1)]
+    last: Annotated[Counts | None, Flag("The newest N.", int, "N[,N...]", many="commas", minimum=1)]
+    best: Annotated[Counts | None, Flag("The best N by --metric.", int, "N[,N...]", many="commas", minimum=1)]
+    metric: Annotated[str | None, Flag("The score that --best ranks by.", str, "NAME")]
+    mode: Annotated[Literal["min", "max"] | None, Flag("Which end is best. Default: from the metric's name.")]
+    allow_fewer: Annotated[bool, Flag("Accept fewer than N checkpoints.", bool, default=False)]
+
+
+class MethodOptions(TypedDict, total=False):
+    """Each checkpoint's share."""
+
+    method: Annotated[
+        Literal["mean", "ema", "step-ema", "wma", "wsm", "power-ema"],
+        Flag("How the checkpoints are weighted.", default="mean"),
+    ]
+    decay: Annotated[
+        Numbers | None,
+        Flag("For ema (a checkpoint) and step-ema (a step).", float, "D[,D...]", many="commas", minimum=0),
+    ]
+    warmup: Annotated[bool, Flag("For ema: cap the decay at (1 + step) / (10 + step).", bool, default=False)]
+    curve: Annotated[Literal["linear", "sqrt", "cosine"] | None, Flag("For wsm. Default: linear.")]
+    sigma_rel: Annotated[
+        Numbers | None, Flag("For power-ema: the profile's width.", float, "S[,S...]", many="commas")
+    ]
+    weights: Annotated[
+        Numbers | None, Flag("Coefficients for the inputs as listed.", float, "W,W,...", many="commas")
+    ]
+    no_normalize: Annotated[bool, Flag("Do not divide coefficients by their sum.", bool, default=False)]
+
+
+class RunOptions(TypedDict, total=False):
+    """Where and how it runs."""
+
+    force: Annotated[bool, Flag("Replace an existing output (never an input).", bool, default=False)]
+    device: Annotated[Literal["auto", "cpu", "cuda"], Flag("Where to sum.", default="auto")]
+    backend: Annotated[
+        Literal["gloo", "nccl"] | None, Flag("Use a process group of this kind, even for one process.")
+    ]
+    timeout: Annotated[
+        float, Flag("How long the run may go without progress.", float, "SECONDS", 600.0, minimum=1)
+    ]
+
+
+class ModelOptions(ContentOptions, SelectionOptions, MethodOptions, RunOptions, total=False):
+    """All options but `only`, which `load_average` takes by name."""
+
+
+class Options(ModelOptions, total=False):
+    """The command's options, with underscores."""
+
+    only: Annotated[str | None, Flag("Write this section alone, as a bare state dict.", str, "SECTION")]
+
+
+def _choices(hint: Any) -> tuple[str, ...]:
+    if get_origin(hint) is Literal:
+        return get_args(hint)
+    return tuple(choice for part in get_args(hint) for choice in _choices(part))
+
+
+FLAGS: dict[str, Flag] = {name: get_args(hint)[1] for name, hint in Options.__annotations__.items()}
+CHOICES = {name: _choices(get_args(hint)[0]) for name, hint in Options.__annotations__.items()}
+SWEEPS = ("last", "best", "decay", "sigma_rel")
+_METHODS_OF = {
+    "decay": ("ema", "step-ema"),
+    "sigma_rel": ("power-ema",),
+    "warmup": ("ema",),
+    "curve": ("wsm",),
+    "weights": ("mean",),
+    "no_normalize": ("mean",),
+}
+
+
+def spelled(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+def resolve(given: Mapping[str, Any]) -> Options:
+    """Check options and fill in the defaults. One that takes many values becomes a list of texts."""
+    if unknown := given.keys() - FLAGS.keys():
+        raise UsageError(f"There is no option {min(unknown)!r}. The options are: {', '.join(FLAGS)}.")
+    options = {name: _checked(name, given.get(name)) for name in FLAGS}
+    method = options["method"]
+    for name, methods in _METHODS_OF.items():
+        if options[name] and method not in methods:
+            raise UsageError(f"{spelled(name)} goes with --method {' or '.join(methods)}, not {method}.")
+        if name in SWEEPS and method in methods and not options[name]:
+            raise UsageError(f"--method {method} needs {spelled(name)}.")
+    for name in ("best", "mode"):
+        if options[name] and not options["metric"]:
+            raise UsageError(f"{spelled(name)} needs --metric NAME. `distavg inspect` shows the scores.")
+    if (options["backend"], options["device"]) in (("gloo", "cuda"), ("nccl", "cpu")):
+        raise UsageError("--backend gloo goes with --device cpu, and --backend nccl with --device cuda.")
+    return cast(Options, options)
+
+
+def values(options: Options, name: str) -> list[str]:
+    """The values, as typed, of a resolved option that takes many."""
+    return cast(dict[str, list[str]], options)[name]
+
+
+def _checked(name: str, value: Any) -> Any:
+    flag = FLAGS[name]
+    if value is None:
+        return [] if flag.many else flag.default
+    if not flag.many:
+        return _parsed(name, value)
+    if isinstance(value, str):
+        value = [part.strip() for part in value.split(",")] if flag.many == "commas" else [value]
+    texts = [str(item) for item in (value if hasattr(value, "__iter__") else [value])]
+    for text in texts:
+        _parsed(name, text)
+    return texts
+
+
+def _parsed(name: str, value: Any) -> Any:
+    flag = FLAGS[name]
+    if flag.kind is bool:
+        return bool(value)
+    text = os.fspath(value) if isinstance(value, os.PathLike) else str(value)
+    if choices := CHOICES[name]:
+        text = text.removeprefix("torch.")
+        if text not in choices:
+            raise UsageError(f"{spelled(name)} is one of {', '.join(choices)}, not {text!r}.")
+    if flag.kind is str:
+        return text
+    try:
+        number = flag.kind(text)
+    except ValueError:
+        number = math.nan
+    if not (math.isfinite(number) and number >= flag.minimum):
+        wanted = "a whole number" if flag.kind is int else "a number"
+        bound = f" of at least {flag.minimum:g}" if math.isfinite(flag.minimum) else ""
+        raise UsageError(f"{spelled(name)} takes {wanted}{bound}, not {text!r}.")
+    return number

@@ -1,0 +1,159 @@
+"""Read each checkpoint's headers once, and keep what planning needs of them in little memory."""
+
+import threading
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from distavg import formats, storage
+from distavg.errors import InputError
+from distavg.formats import dcp, huggingface, inert
+from distavg.formats.blocks import Checkpoint, Records, Stored
+from distavg.formats.window import parsing
+from distavg.options import Options, values
+from distavg.planning import facts, frameworks
+from distavg.planning.facts import Facts
+from distavg.planning.sections import Anatomy, dissect
+from distavg.storage import File, paths
+
+
+@dataclass(eq=False)
+class Layout:
+    """A checkpoint's sections, without its file. The checkpoints of one run tend to share one."""
+
+    sections: dict[str, dict[str, Stored]]
+    packed: dict[str, dict[str, str]]
+
+
+class Index(NamedTuple):
+    layout: Layout
+    records: Records
+    configs: dict[str, Any]
+
+
+class Peek(NamedTuple):
+    """What selection needs to know. A `problem` matters only if the checkpoint is chosen."""
+
+    facts: Facts
+    has_sections: bool = True
+    is_average: bool = False
+    problem: InputError | None = None
+
+
+class Catalog:
+    def __init__(
+        self, options: Options, tick: Callable[[], None] = lambda: None, scores: bool = False
+    ) -> None:
+        self.declared = [*values(options, "section"), *([options["only"]] if options["only"] else [])]
+        self._scores = scores or bool(options["metric"])
+        self._tick = tick
+        self._indexes: dict[str, Index] = {}
+        self._layouts: dict[int, list[Layout]] = {}
+        self._siblings: dict[str, Any] = {}
+        self._newest: Checkpoint | None = None  # Usually the reference, which then is not parsed twice.
+        self._lock = threading.Lock()
+
+    def peek(self, file: File) -> Peek:
+        checkpoint, problem = None, None
+        has_sections, is_average = True, False
+        try:
+            children = storage.children(file.path) if file.is_folder else {}
+            if file.is_folder and dcp.METADATA not in children:  # Its side files say all that is needed.
+                is_average = huggingface.RECORD in children
+            else:
+                self._newest = None
+                checkpoint = self._newest = formats.read(file)
+                anatomy = dissect(checkpoint, self.declared)
+                has_sections, is_average = bool(anatomy.sections or anatomy.problem), bool(checkpoint.record)
+                if not file.is_folder:
+                    self._add(checkpoint, anatomy)
+        except InputError as error:
+            problem = error
+        self._tick()
+        try:
+            with parsing(file.path):
+                found = facts.gather(file, checkpoint, self._scores, self._sibling)
+        except InputError as error:
+            found, problem = facts.from_name(file), problem or error
+        return Peek(found, has_sections, is_average, problem)
+
+    def index(self, file: File) -> Index:
+        if file.path not in self._indexes:
+            self.open(file)
+        return self._indexes[file.path]
+
+    def indexes(self, files: list[File]) -> list[Index]:
+        return storage.each(self.index, files, files[0].path) if files else []
+
+    def open(self, file: File) -> Checkpoint:
+        """The whole tree, for the caller to change as it likes. `index` then describes this reading."""
+        with self._lock:
+            checkpoint, self._newest = self._newest, None
+        if checkpoint is None or checkpoint.path != file.path:
+            checkpoint = formats.read(file)
+        elif file.path in self._indexes and self._indexes[file.path].records is checkpoint.records:
+            return checkpoint
+        self._add(checkpoint, dissect(checkpoint, self.declared))
+        self._tick()
+        return checkpoint
+
+    def _sibling(self, path: str) -> Any:
+        if path not in self._siblings:
+            file = storage.look(path)
+            self._siblings[path] = file and formats.read(file).tree
+        return self._siblings[path]
+
+    def _add(self, checkpoint: Checkpoint, anatomy: Anatomy) -> None:
+        _refuse_unfit(checkpoint, anatomy)
+        sections = anatomy.sections
+        checkpoint.locate(tensor for section in sections.values() for tensor in section.tensors.values())
+        stored = {name: {key: t.stored for key, t in s.tensors.items()} for name, s in sections.items()}
+        packed = {name: section.packed for name, section in sections.items()}
+        self._indexes[checkpoint.path] = Index(
+            self.intern(Layout(stored, packed)), checkpoint.records, checkpoint.configs
+        )
+
+    def intern(self, layout: Layout) -> Layout:
+        """The one object that stands for all layouts like this one."""
+        stored, packed = layout.sections, layout.packed
+        # A few entries make a good enough hash, and the comparison is done in C.
+        sample = hash(
+            tuple((name, len(s), *list(s.items())[:: len(s) // 4 + 1]) for name, s in stored.items())
+        )
+        with self._lock:
+            known = self._layouts.setdefault(sample, [])
+            for each in known:
+                if each is layout or (each.sections == stored and each.packed == packed):
+                    return each
+            known.append(layout)
+        return layout
+
+
+def _refuse_unfit(checkpoint: Checkpoint, anatomy: Anatomy) -> None:
+    path = checkpoint.path
+    if anatomy.problem:
+        raise InputError(anatomy.problem)
+    if not anatomy.sections:
+        raise InputError(
+            f"{path} holds no model tensors. If some have an unusual name, give it with --section PATH."
+        )
+    tree = inert.as_dict(checkpoint.tree) or {}
+    part = frameworks.MODEL_PART.fullmatch(paths.name(path))
+    for section in anatomy.sections.values():
+        shapes = (tensor.stored.shape for name, tensor in section.tensors.items() if name.endswith("weight"))
+        if (part and part[1]) or (next(shapes, None) == (0,) and all(shape == (0,) for shape in shapes)):
+            raise InputError(
+                f"{path} holds DeepSpeed ZeRO-3's empty placeholders, not weights. "
+                "Convert each checkpoint with its zero_to_fp32.py, and average the results."
+            )
+    second = paths.join(paths.parent(path), "mp_rank_01_model_states.pt")
+    names = next(iter(anatomy.sections.values())).tensors
+    if (
+        (inert.as_number(tree.get("mp_world_size")) or 1) > 1
+        or (part and (int(part[2]) or storage.look(second)))
+        or next(iter(names)).endswith(("_flat_param", "flat_param"))
+    ):
+        raise InputError(
+            f"{path} is one rank's shard of a model. Merge each checkpoint's shards with its framework's "
+            "own tool, and average the results."
+        )

@@ -1,0 +1,164 @@
+"""From a selection and its checkpoints' headers to tasks and sinks."""
+
+from collections import Counter
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from distavg import formats
+from distavg.errors import listing, redact
+from distavg.formats.blocks import Checkpoint, byte_size
+from distavg.formats.script import Contents, Sink
+from distavg.planning import configs, guard, record
+from distavg.planning.blueprint import Blueprint
+from distavg.planning.catalog import Catalog, Layout
+from distavg.planning.matching import Peer
+from distavg.planning.selection import Choice, Selection
+from distavg.planning.tasks import Demand, Task, make_tasks
+from distavg.report import Member, Output, PassedOver, Plan
+from distavg.storage import File
+
+
+class Header(NamedTuple):
+    """What a rank tells rank 0 about one source."""
+
+    layout: Layout
+    files: list[File]
+    configs: dict[str, Any]
+
+
+class Target(NamedTuple):
+    path: str
+    sink: Sink
+    already_done: bool = False
+    has_envelope: bool = True
+
+
+# Given what an output holds, the choice behind it and its record, where it goes.
+Destination = Callable[[Contents, Choice, dict[str, Any], Selection], Target]
+
+
+class Work(NamedTuple):
+    """What every rank gets."""
+
+    tasks: list[Task]
+    layout_of: list[int]
+
+
+@dataclass
+class Prepared:
+    work: Work
+    targets: list[Target]
+    plan: Plan
+
+    @property
+    def sinks(self) -> list[Sink]:
+        """One for each output that is still to be written, as the tasks' rows number them."""
+        return [target.sink for target in self.targets if not target.already_done]
+
+
+def to_files(contents: Contents, choice: Choice, noted: dict[str, Any], selection: Selection) -> Target:
+    path = choice.path or "averaged" + formats.default_suffix(contents.reference)
+    force = choice.options["force"]
+    done = guard.is_already_done(path, noted, selection.protected, force)
+    return Target(
+        path, formats.file_sink(path, contents, noted, force), done, formats.has_envelope(path, contents)
+    )
+
+
+def read_headers(selection: Selection, numbers: Sequence[int], catalog: Catalog) -> dict[int, Header]:
+    indexes = catalog.indexes([selection.sources[number].file for number in numbers])
+    return {n: Header(i.layout, i.records.files, i.configs) for n, i in zip(numbers, indexes, strict=True)}
+
+
+def open_templates(selection: Selection, catalog: Catalog) -> dict[int, Checkpoint]:
+    """The references and the base: the checkpoints of which more than their sections is needed."""
+    numbers = {choice.reference for choice in selection.choices} | {selection.base}
+    wanted = sorted((number for number in numbers if number is not None), reverse=True)
+    return {number: catalog.open(selection.sources[number].file) for number in wanted}
+
+
+def prepare(
+    selection: Selection,
+    gathered: list[dict[int, Header]],
+    templates: dict[int, Checkpoint],
+    catalog: Catalog,
+    destination: Destination,
+    main_only: bool,
+) -> Prepared:
+    headers = {n: h._replace(layout=catalog.intern(h.layout)) for each in gathered for n, h in each.items()}
+    paths = [source.file.path for source in selection.sources]
+    numbers: dict[Layout, int] = {}
+    layout_of = [numbers.setdefault(headers[source].layout, len(numbers)) for source in range(len(paths))]
+    files = [list(headers[source].files) for source in range(len(paths))]
+    notices = list(selection.notices)
+    # Outputs with one reference share a blueprint, which is checked against the inputs of them all.
+    blueprints: dict[int, tuple[Blueprint, Contents, list[int]]] = {}
+    for reference in dict.fromkeys(choice.reference for choice in selection.choices):
+        choices = [choice for choice in selection.choices if choice.reference == reference]
+        sources = sorted({source for choice in choices for source in choice.coefficients})
+        peers = {
+            layout_of[source]: Peer(headers[source].layout, paths[source]) for source in reversed(sources)
+        }
+        own = Peer(headers[reference].layout, paths[reference])
+        base = None if selection.base is None else templates[selection.base]
+        blueprint = Blueprint(
+            templates[reference],
+            own,
+            list(peers.values()),
+            base,
+            choices[0].options,
+            catalog.declared,
+            notices,
+        )
+        configs.compare(
+            {paths[s]: headers[s].configs for s in (*sources, reference)}, own.path, notices.append
+        )
+        blueprints[reference] = (blueprint, blueprint.contents(main_only, selection.is_part), list(peers))
+    outputs, demands, targets = [], [], []
+    for number, choice in enumerate(selection.choices):
+        blueprint, contents, layouts = blueprints[choice.reference]
+        for names in contents.sections.values():
+            configs.check_adapter(names, choice.coefficients, notices.append)
+        target = destination(contents, choice, record.make(choice, selection, files), selection)
+        targets.append(target)
+        verdicts = blueprint.verdicts(contents, target.sink.slots, target.has_envelope)
+        members = [
+            Member(redact(paths[source]), *selection.sources[source][1:], coefficient)
+            for source, coefficient in choice.coefficients.items()
+        ]
+        reference_path = redact(paths[choice.reference])
+        outputs.append(
+            Output(
+                redact(target.path), members, reference_path, verdicts, target.sink.size, target.already_done
+            )
+        )
+        if not target.already_done:
+            demands.append(Demand(number, blueprint, layouts, target.sink.slots))
+    tasks = make_tasks(demands, selection, layout_of)
+    if mixed := {
+        s.dtype
+        for task in tasks
+        if len({s.dtype for s in task.stored.values()}) > 1
+        for s in task.stored.values()
+    }:
+        notices.append(f"The inputs' dtypes differ: {listing(sorted(mixed))}.")
+    plan = Plan(
+        outputs,
+        [PassedOver(redact(each.path), each.reason) for each in selection.passed_over],
+        list(dict.fromkeys(map(redact, notices))),
+        _bytes_to_read(tasks, layout_of),
+        sum(output.bytes for output in outputs if not output.already_done),
+    )
+    return Prepared(Work(tasks, layout_of), targets, plan)
+
+
+def _bytes_to_read(tasks: list[Task], layout_of: list[int]) -> int:
+    readers: dict[object, dict[int, int]] = {}
+    total = 0
+    for task in tasks:
+        rows = task.recipe.rows
+        if rows not in readers:
+            readers[rows] = Counter(layout_of[s] for s in {s for row in rows for s in row.coefficients})
+        total += sum(count * byte_size(task.stored[layout]) for layout, count in readers[rows].items())
+    return total

@@ -1,0 +1,61 @@
+"""The record that an output carries: its inputs, their coefficients and the options."""
+
+import hashlib
+import json
+from collections.abc import Sequence
+from typing import Any
+
+from distavg import formats, storage
+from distavg.errors import InputError
+from distavg.formats import huggingface
+from distavg.options import FLAGS, RunOptions
+from distavg.planning.selection import Choice, Selection
+from distavg.storage import File, paths
+
+VERSION = 1
+
+
+def make(choice: Choice, selection: Selection, files: Sequence[Sequence[File]]) -> dict[str, Any]:
+    """`files` has each source's files. Their sizes and versions go into the digest alone."""
+    numbers = [*choice.coefficients, *([] if selection.base is None else [selection.base])]
+    names = paths.relative_names([selection.sources[number].file.path for number in choice.coefficients])
+    options = {
+        name: value
+        for name, value in choice.options.items()
+        if name not in RunOptions.__annotations__ and value not in (FLAGS[name].default, [])
+    }
+    if selection.base is not None:
+        options["base"] = paths.name(selection.sources[selection.base].file.path)
+    checkpoints = [
+        {"path": name, "step": selection.sources[number].step, "coefficient": coefficient}
+        for name, (number, coefficient) in zip(names, choice.coefficients.items(), strict=True)
+    ]
+    record = {"version": VERSION, "checkpoints": checkpoints, "options": options}
+    stamps = [sorted((file.size, file.version) for file in files[number]) for number in numbers]
+    return record | {"digest": digest([record, stamps])}
+
+
+def digest(value: Any) -> str:
+    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()
+
+
+def parse(text: str | None) -> dict[str, Any] | None:
+    try:
+        record = json.loads(text or "null")
+    except (ValueError, RecursionError):
+        return None
+    return record if isinstance(record, dict) else None
+
+
+def of_whole_output(file: File) -> dict[str, Any] | None:
+    """The record of an output of ours, unless some of that output is missing."""
+    try:
+        record = parse(formats.read(file).record)
+    except InputError:
+        return None
+    names = record.get("files", ()) if record else ()
+    return record if all(storage.look(paths.join(file.path, name)) for name in names) else None
+
+
+def is_our_folder(folder: File) -> bool:
+    return huggingface.RECORD in storage.children(folder.path)

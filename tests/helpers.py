@@ -1,0 +1,136 @@
+"""What many tests need. Expected values come from torch, in float64."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import safetensors.torch
+import torch
+from torch import nn
+
+import distavg
+
+
+def t(*values, dtype=torch.float32):
+    return torch.tensor(values, dtype=dtype)
+
+
+def save(checkpoint, path, **kwargs):
+    Path(path).parent.mkdir(parents=True, exist_ok=True)
+    if str(path).endswith(".safetensors"):
+        safetensors.torch.save_file(checkpoint, path, **kwargs)
+    else:
+        torch.save(checkpoint, path, **kwargs)
+    return str(path)
+
+
+def load(path, **kwargs):
+    if str(path).endswith(".safetensors"):
+        return safetensors.torch.load_file(path)
+    return torch.load(path, **{"weights_only": True} | kwargs)
+
+
+def averaged(inputs, output="out.pt", **options):
+    distavg.average(inputs, output, force=True, **options)
+    return load(output)
+
+
+def notices(report):
+    return "\n".join(report.notices)
+
+
+def assert_is_sum(found, tensors, coefficients=None):
+    """Within the error of a float32 sum, plus the one rounding to the output's dtype."""
+    coefficients = coefficients or [1 / len(tensors)] * len(tensors)
+    wide = torch.complex128 if found.is_complex() else torch.float64
+    terms = [c * tensor.cpu().to(wide) for c, tensor in zip(coefficients, tensors, strict=True)]
+    exact, magnitude = sum(terms), sum(term.abs() for term in terms)
+    info = torch.finfo(found.dtype)
+    unit = 2**-53 if all(tensor.dtype == wide for tensor in tensors) else 2**-24
+    bound = (len(terms) + 2) * unit * magnitude + info.eps / 2 * (exact.abs() + info.tiny) * 1.001
+    assert found.shape == exact.shape
+    assert ((found.cpu().to(wide) - exact).abs() <= bound).all()
+
+
+def assert_is_average(found, states, coefficients=None):
+    """Floats are summed; anything else is the last state's."""
+    assert found.keys() == states[-1].keys()
+    for name, tensor in found.items():
+        if tensor.is_floating_point() or tensor.is_complex():
+            assert_is_sum(tensor, [state[name] for state in states], coefficients)
+        else:
+            assert torch.equal(tensor, states[-1][name])
+
+
+class Net(nn.Module):
+    """Tied weights, a counter, running statistics and a frozen table."""
+
+    def __init__(self, width=24):
+        super().__init__()
+        self.embed = nn.Embedding(50, width)
+        self.norm = nn.BatchNorm1d(width)
+        self.head = nn.Linear(width, 50)
+        self.head.weight = self.embed.weight
+        self.register_buffer("frozen", torch.linspace(0.1, 7.3, 999))
+
+    def forward(self, tokens):
+        return self.head(self.norm(self.embed(tokens)))
+
+
+def train(count, dtype=torch.float32, width=24):
+    """The checkpoints of a short real run, as torchvision's scripts save them."""
+    model = Net(width)
+    optimizer = torch.optim.Adam(model.parameters(), lr=0.02)
+    for epoch in range(1, count + 1):
+        tokens = torch.randint(50, (16,))
+        nn.functional.cross_entropy(model(tokens), tokens.roll(1)).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        live, ema = Net(width), Net(width)
+        live.load_state_dict(model.state_dict())
+        ema.load_state_dict(model.state_dict())
+        ema.embed.weight.data *= 0.5
+        yield {
+            "model": live.to(dtype).state_dict(),
+            "model_ema": ema.to(dtype).state_dict(),
+            "optimizer": optimizer.state_dict(),
+            "epoch": epoch,
+        }
+
+
+def command(*arguments, **kwargs):
+    launch = [sys.executable, "-m", "distavg", *map(str, arguments)]
+    return subprocess.run(launch, capture_output=True, text=True, timeout=120, **kwargs)
+
+
+def free_port():
+    import socket
+
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
+def torchrun_prefix(ranks):
+    address = ["--master-addr=127.0.0.1", f"--master-port={free_port()}"]
+    return [sys.executable, "-m", "torch.distributed.run", *address, f"--nproc_per_node={ranks}"]
+
+
+def torchrun(ranks, *arguments, **kwargs):
+    launch = [*torchrun_prefix(ranks), "-m", "distavg", *map(str, arguments)]
+    return subprocess.run(launch, capture_output=True, text=True, timeout=200, **kwargs)
+
+
+def leftovers(folder="."):
+    return [name for name in os.listdir(folder) if "distavg-" in name]
+
+
+def peak_megabytes(*arguments):
+    """Measured from a small parent: a child's peak starts at that of the process it was forked from."""
+    measure = (
+        "import resource, subprocess, sys; subprocess.run(sys.argv[1:], check=True);"
+        "print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss)"
+    )
+    launch = [sys.executable, "-c", measure, sys.executable, "-m", "distavg", *arguments]
+    return int(subprocess.check_output(launch, text=True).split()[-1]) * 1024 / 1e6
