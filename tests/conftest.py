@@ -49,3 +49,11 @@ def small_pieces(monkeypatch):
 @pytest.fixture(scope="session")
 def repository():
     return Path(__file__).parent.parent
+
+
+@pytest.fixture(scope="session")
+def ranks(tmp_path_factory):
+    from ranks import started
+
+    with started(8, tmp_path_factory.mktemp("ranks")) as running:
+        yield running

@@ -56,7 +56,7 @@ ENVELOPE = re.compile(
     r"|.*(scheduler|scaler).*|(.*_)?(rng|random_states?)(_.*)?",
     re.IGNORECASE,
 )
-PARAMETER_LIST = re.compile(r"shadow|(?<![a-z])ema|param", re.IGNORECASE)
+PARAMETER_LIST = re.compile(r"shadow|(?<![a-z])ema|(?<!_packed_)param", re.IGNORECASE)
 WRAPPER = re.compile(r"(?<![^.])(module|_orig_mod|_fsdp_wrapped_module|_checkpoint_wrapped_module)\.")
 RUN_BEST = re.compile(r"(.*\.)?best(_.*)?|.*_best", re.IGNORECASE)  # The run's best so far, not this file's.
 NO_SCORE = re.compile(r"(.*\.)?((cur_|global_|total_|max_|num_)?(step|epoch)s?|version|.*_num|.*_idx.*)")

@@ -1,0 +1,76 @@
+"""The CUDA path. Run with `make test-gpu`."""
+
+import json
+
+import pytest
+import torch
+from helpers import Net, assert_is_average, averaged, load, t, torchrun, train
+
+import distavg
+
+pytestmark = pytest.mark.gpu
+ON_GPU = [{"device": "cuda"}, {"backend": "nccl"}]
+
+
+@pytest.mark.parametrize("options", ON_GPU)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16, torch.float64])
+def test_agrees_with_a_float64_mean_and_with_the_cpu(save_run, dtype, options):
+    run = save_run(train(11, dtype))
+    report = distavg.average(run, "gpu.pt", **options)
+    assert (report.ranks[0].device, report.backend) == ("cuda:0", options.get("backend", "none"))
+    assert_is_average(load("gpu.pt")["model"], [load(path)["model"] for path in run])
+    assert torch.equal(load("gpu.pt")["model"]["frozen"], load(run[0])["model"]["frozen"])
+    torch.testing.assert_close(load("gpu.pt"), averaged(run))
+
+
+@pytest.mark.parametrize("options", ON_GPU)
+def test_a_large_sweep_in_little_memory(save_run, options):
+    states = [
+        {"w": torch.randn(9000, 9000, device="cuda").bfloat16().cpu(), "b": torch.randn(7)} for _ in range(3)
+    ]
+    torch.cuda.reset_peak_memory_stats()
+    distavg.average(save_run(states), "{last}.pt", last=[2, 3], method="wma", **options)
+    assert torch.cuda.max_memory_allocated() < 2**30
+    assert_is_average(load("2.pt"), states[1:], [1 / 3, 2 / 3])
+    assert_is_average(load("3.pt"), states, [1 / 6, 2 / 6, 3 / 6])
+
+
+@pytest.mark.parametrize("options", ON_GPU)
+def test_the_slow_paths(save_run, options):
+    matrix = torch.randn(1500, 1700)
+    states = [
+        {"m": matrix.T.contiguous().T.half(), "mask": t(-torch.inf, 1)},
+        {"m": matrix * 2, "mask": t(-torch.inf, 3)},
+    ]
+    result = averaged(save_run(states), **options)
+    assert result["mask"].tolist() == [-torch.inf, 2]
+    torch.testing.assert_close(result["m"], (matrix.half().float() + matrix * 2) / 2)
+    with pytest.raises(distavg.InputError, match=r"step_1.pt: 'w' holds a NaN"):
+        averaged(save_run({"w": t(v)} for v in (torch.nan, 1)), **options)
+    with pytest.raises(distavg.InputError, match="overflows float16"):
+        averaged(save_run({"w": t(v)} for v in (1e5, 2e5)), dtype="float16", **options)
+
+
+def test_torchrun_takes_gpus_only_if_each_rank_has_one(save_run):
+    run, gpus = save_run(train(5)), torch.cuda.device_count()
+    for ranks, backend in ((gpus, "nccl"), (gpus + 1, "gloo")):
+        done = torchrun(ranks, *run, "--json", "--force")
+        assert done.returncode == 0, done.stderr
+        assert json.loads(done.stdout)["backend"] == backend
+        assert_is_average(load("averaged.pt")["model"], [load(path)["model"] for path in run])
+
+
+def test_a_training_jobs_nccl_group(save_run):
+    run = save_run(train(3))
+    torch.distributed.init_process_group("nccl", store=torch.distributed.HashStore(), rank=0, world_size=1)
+    try:
+        assert distavg.average(run, "out.pt", group=torch.distributed.group.WORLD).backend == "nccl"
+    finally:
+        torch.distributed.destroy_process_group()
+    assert_is_average(load("out.pt")["model"], [load(path)["model"] for path in run])
+
+
+def test_load_average_into_a_model_on_the_gpu(save_run):
+    run = save_run(train(3))
+    state = distavg.load_average(Net().cuda(), run).cpu().state_dict()
+    assert_is_average(state, [load(path)["model"] for path in run])

@@ -1,0 +1,105 @@
+"""One average as parts and a merge, without a scheduler."""
+
+import json
+import os
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+from helpers import Net, assert_is_average, averaged, command, load, save, t, train
+
+import distavg
+from distavg import parts
+
+
+def in_parts(run, output="parted.pt", count=3, **options):
+    split = parts.split(run, output, count, options)
+    for index in split.pending:
+        parts.run_part(split.folder, index)
+    parts.merge(split.folder)
+    return load(output)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize(
+    "options",
+    [
+        {},
+        {"method": "ema", "decay": 0.8},
+        {"only": "model_ema", "dtype": "float16"},
+        {"exclude": "norm.*", "keep_optimizer": True},
+    ],
+)
+def test_parts_give_the_single_process_result(save_run, dtype, options):
+    run = save_run(train(7, dtype))
+    result = in_parts(run, **options)
+    torch.testing.assert_close(result, averaged(run, **options))
+    state = result.get("model", result)
+    assert state["head.weight"].data_ptr() == state["embed.weight"].data_ptr()
+    assert torch.equal(state["frozen"], load(run[0])["model"]["frozen"].to(state["frozen"].dtype))
+    assert sorted(os.listdir()) == ["out.pt", "parted.pt", "run"]
+    assert distavg.plan(run, "parted.pt", **options).outputs[0].already_done
+
+
+def test_parts_of_bare_safetensors_with_a_base(save_run):
+    run = save_run(({"head.bias": torch.full((50,), v)} for v in (1.0, 2.0, 6.0)), "run/{}.safetensors")
+    result = in_parts(run, "out.safetensors", 9, base=save(Net().state_dict(), "base.pt"))
+    Net().load_state_dict(result)
+    assert (result["head.bias"] == 3).all()
+
+
+def test_the_plan_is_fixed_at_the_split(save_run):
+    save_run({"w": t(v)} for v in (1, 3))
+    assert command("split", "run", "--parts", 2, "-o", "out.pt").stdout == f"{Path.cwd()}/out.pt.parts\n0,1\n"
+    save({"w": t(100)}, "run/step_3.pt")
+    for step in (["part", "out.pt.parts", 0], ["part", "out.pt.parts", 1], ["merge", "out.pt.parts"]):
+        assert command(*step).returncode == 0
+    assert load("out.pt") == {"w": t(2)}
+
+
+def test_finished_parts_are_not_redone(save_run):
+    run = save_run(train(5))
+    folder = parts.split(run, "out.pt", 3, {}).folder
+    parts.run_part(folder, 1)
+    assert parts.split(run, "out.pt", 3, {}).pending == [0, 2]
+    assert parts.run_part(folder, 1).ranks[0].bytes_read == 0
+    assert parts.split(run, "out.pt", 3, {"method": "wma"}).pending == [0, 1, 2]
+    assert_is_average(in_parts(run, "out.pt")["model"], [load(path)["model"] for path in run])
+    assert parts.split(run, "out.pt", 3, {}).pending is None
+
+
+def test_the_merge_refuses_parts_that_are_missing_doubled_or_foreign(save_run):
+    run = save_run(train(4))
+    folder, other = (
+        parts.split(run, name, 4, options).folder
+        for name, options in (("a.pt", {}), ("b.pt", {"method": "wma"}))
+    )
+    parts.run_part(folder, 0)
+    parts.run_part(other, 2)
+    shutil.copy(f"{folder}/part-0.pt", f"{folder}/part-1.pt")
+    shutil.copy(f"{other}/part-2.pt", folder)
+    with pytest.raises(
+        distavg.InputError,
+        match="1 is a second copy of part 0, part 2 is from another plan, part 3 is missing",
+    ):
+        parts.merge(folder)
+    assert not os.path.exists("a.pt")
+
+
+def test_an_input_or_a_plan_that_changed_is_refused(save_run):
+    run = save_run({"w": t(v)} for v in (1, 3))
+    plan = Path(parts.split(run, "out.pt", 2, {}).folder, "plan.json")
+    save({"w": t(2), "more": 1}, run[0])
+    with pytest.raises(distavg.InputError, match=r"step_1.pt changed"):
+        parts.run_part(plan.parent, 0)
+    plan.write_text(json.dumps(json.loads(plan.read_text()) | {"slices": [[0], [0]]}))
+    with pytest.raises(distavg.InputError, match="damaged or was edited"):
+        parts.run_part(plan.parent, 1)
+
+
+@pytest.mark.parametrize("options", [{"last": "1,2"}, {"weights": "-1,2"}, {"missing": "average"}])
+def test_what_parts_cannot_do_is_refused_at_the_split(save_run, options):
+    with pytest.raises(distavg.UsageError, match="Parts cannot do"):
+        parts.split(save_run(train(2)), "out-{last}.pt" if "last" in options else "out.pt", 2, options)
+    assert os.listdir() == ["run"]

@@ -1,0 +1,116 @@
+"""The SLURM scripts on a real cluster. Run with `make test-slurm`."""
+
+import os
+import shlex
+from pathlib import Path
+
+import pytest
+import torch
+from cluster import started
+from helpers import averaged, load, train
+
+pytestmark = pytest.mark.slurm
+METHODS = {"mean": {}, "ema": {"method": "ema", "decay": 0.8}}
+FOLDER = 'it\'s a "run" $(touch pwned)'
+
+
+@pytest.fixture(scope="module")
+def cluster(tmp_path_factory):
+    with started(tmp_path_factory.mktemp("slurm")) as running:
+        yield running
+
+
+@pytest.fixture
+def run(save_run):
+    return save_run(train(7), FOLDER + "/step_{}.pt")
+
+
+def arguments(method):
+    return [
+        FOLDER,
+        "-o",
+        f"{method} out.pt",
+        *(f"--{name}={value}" for name, value in METHODS[method].items()),
+    ]
+
+
+def logs():
+    return "".join(path.read_text() for path in sorted(Path().glob("slurm-*.out")))
+
+
+def check(run, method):
+    assert os.path.exists(f"{method} out.pt"), logs()
+    result = load(f"{method} out.pt")
+    torch.testing.assert_close(result, averaged(run, **METHODS[method]), rtol=1e-6, atol=1e-6)
+    assert result["model"]["head.weight"].data_ptr() == result["model"]["embed.weight"].data_ptr()
+    assert torch.equal(result["model"]["frozen"], load(run[0])["model"]["frozen"])
+    assert not os.path.exists("pwned")
+
+
+@pytest.mark.parametrize("method", METHODS)
+def test_a_job_on_two_nodes(cluster, repository, run, method):
+    cluster.run(
+        "sbatch",
+        "--wait",
+        "--nodes=2",
+        repository / "slurm" / "average.sbatch",
+        *arguments(method),
+        check=False,
+    )
+    check(run, method)
+    assert logs().count("2 CPU ranks over gloo") == 1
+
+
+@pytest.mark.parametrize("method", METHODS)
+def test_parts(cluster, repository, run, method):
+    done = cluster.run(repository / "slurm" / "submit.sh", "--time=5", "--parts", 3, *arguments(method))
+    cluster.drain()
+    check(run, method)
+    assert f"{method} out.pt" in Path(f"slurm-{int(done.stdout)}.out").read_text()
+    assert not os.path.exists(f"{method} out.pt.parts")
+
+
+def test_jobs(cluster, repository, run):
+    lines = ["\ufeff# Two averages", "", *(shlex.join(arguments(method)) for method in METHODS)]
+    Path("jobs.txt").write_bytes("\r\n".join(lines).encode())
+    cluster.run(repository / "slurm" / "submit.sh", "--jobs", "jobs.txt")
+    os.remove("jobs.txt")
+    cluster.drain()
+    for method in METHODS:
+        check(run, method)
+
+
+def test_a_failed_part_leaves_nothing_pending_and_is_the_only_one_redone(cluster, repository, run):
+    path = Path(run[0])
+    good, stamp = path.read_bytes(), path.stat()
+
+    def rewrite(data):
+        path.write_bytes(data)
+        os.utime(path, ns=(stamp.st_atime_ns, stamp.st_mtime_ns))
+
+    frozen = load(path)["model"]["frozen"].numpy().tobytes()
+    rewrite(good.replace(frozen, frozen[::-1]))
+    submit = [repository / "slurm" / "submit.sh", "--parts", 3, *arguments("mean")]
+    cluster.run(*submit)
+    cluster.drain()
+    assert "fail their CRC" in logs()
+    assert not os.path.exists("mean out.pt")
+    assert sorted(os.listdir("mean out.pt.parts")) == ["part-1.pt", "part-2.pt", "plan.json"]
+    rewrite(good)
+    cluster.run(*submit)
+    cluster.drain()
+    check(run, "mean")
+    assert len(list(Path().glob("slurm-*_*.out"))) == 4
+    assert cluster.run(*submit).stdout == ""
+
+
+def test_a_bad_job_is_refused_at_submission(cluster, repository, run):
+    Path("jobs.txt").write_text("'unclosed")
+    for given, words in (
+        (["--parts", 3, FOLDER, "--missing", "average"], "Parts cannot"),
+        (["--jobs", "jobs.txt"], "quotation"),
+    ):
+        done = cluster.run(repository / "slurm" / "submit.sh", *given, check=False)
+        assert done.returncode
+        assert words in done.stderr
+    assert cluster.run("squeue", "--noheader").stdout == ""
