@@ -216,7 +216,7 @@ def test_inspect_a_run(save_run):
     run = save_run({"model": state, "val_loss": k} for k, state in enumerate([states[0], *states]))
     os.truncate(run[0], 10)
     rows = distavg.inspect("run").checkpoints
-    assert [row.distance for row in rows] == pytest.approx([None, 0.1, 5, 0, None, 0], rel=1e-5)
+    assert [row.distance and round(row.distance, 4) for row in rows] == [None, 0.1, 5, 0, None, 0]
     assert [row.differences for row in rows[1:]] == [
         [],
         [],

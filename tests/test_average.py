@@ -80,11 +80,29 @@ def test_a_float64_sum_keeps_what_a_float32_sum_loses(save_run):
     assert averaged(run, accumulate="float64")["w"].item() == 0.5
 
 
-def test_torch_does_large_float16_jobs_to_the_same_result(save_run, small_pieces, monkeypatch):
-    run = save_run({"w": torch.randn(70, 300).half(), "b": torch.randn(9).half()} for _ in range(3))
-    expected = averaged(run)
-    monkeypatch.setattr("distavg.engine.arrays._FLOAT16_NUMBERS", 0)
-    torch.testing.assert_close(averaged(run), expected, rtol=0, atol=0)
+@pytest.mark.parametrize("flush_subnormals", [False, True])
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_every_half_precision_number_and_its_neighbours(dtype, flush_subnormals):
+    every = torch.arange(-(2**15), 2**15).to(torch.int16).view(dtype)
+    finite = every[every.isfinite() & ((every.abs() > 1e-30) | (every == 0))]
+    ordered = finite.double().sort().values
+    ties = ((ordered[1:] + ordered[:-1]) / 2).float()
+    near = torch.cat([finite.float(), ties, ties.nextafter(t(0)), ties.nextafter(ties * 2)])
+    halves, wide = save({"w": finite}, "halves.pt"), save({"w": near}, "wide.pt")
+    torch.set_flush_denormal(flush_subnormals)
+    try:
+        widened, narrowed = averaged([halves], dtype="float32"), averaged([wide], dtype=dtype)
+    finally:
+        torch.set_flush_denormal(False)
+    assert torch.equal(widened["w"].view(torch.int32), finite.float().view(torch.int32))
+    assert torch.equal(narrowed["w"].view(torch.int16), near.to(dtype).view(torch.int16))
+
+
+def test_float8_without_a_scale_is_averaged(save_run, small_pieces):
+    states = [
+        {"w": torch.randn(70, 300).to(torch.float8_e4m3fn), "b": torch.randn(9).half()} for _ in range(3)
+    ]
+    assert_is_average(averaged(save_run(states)), states)
 
 
 def test_the_same_job_gives_the_same_bytes(save_run, small_pieces, tmp_path):

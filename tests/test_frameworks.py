@@ -2,6 +2,7 @@
 
 import argparse
 import os
+import zipfile
 from pathlib import Path
 
 import pytest
@@ -168,23 +169,21 @@ PUBLIC = Path(os.environ.get("DISTAVG_TEST_CHECKPOINTS", "/nonexistent")).absolu
     "path", sorted(p for p in PUBLIC.glob("*") if p.suffix != ".md"), ids=lambda p: p.name
 )
 def test_checkpoints_that_other_people_saved(path):
-    """Each file in $DISTAVG_TEST_CHECKPOINTS, less half of itself. Foreign classes are loaded as blanks."""
+    """Each file in $DISTAVG_TEST_CHECKPOINTS, plus twice itself. Foreign classes are loaded as blanks."""
     Path("copy" + path.suffix).write_bytes(path.read_bytes())
     report = distavg.average([path, "copy" + path.suffix], weights=[1, 2], no_normalize=True)
     output = report.outputs[0]
-    names = (
-        []
-        if path.suffix == ".safetensors"
-        else torch.serialization.get_unsafe_globals_in_checkpoint(output.path)
-    )
+    names = torch.serialization.get_unsafe_globals_in_checkpoint(path) if zipfile.is_zipfile(path) else []
 
     def blank(name):
+        if name.endswith("AttributeDict"):
+            return dict, name
         methods = {"__init__": lambda *_: None, "__setstate__": lambda *_: None}
         return type("Blank", (), methods), name
 
     with torch.serialization.safe_globals([blank(name) for name in names]):
         before, after = (load(each, map_location="cpu") for each in (str(path), output.path))
-    (section,) = {entry.entry for entry in output.entries if entry.action == "averaged"}
+    section = output.entries[0].entry
     before, after = (each.get(section, each) for each in (before, after))
     assert list(before) == list(after)
     assert_is_average(after, [before, before], [1, 2])

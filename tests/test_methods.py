@@ -74,7 +74,7 @@ def test_step_ema_equals_an_ema_on_every_step():
 
 
 @pytest.mark.parametrize("sigma_rel", [0.05, 0.1, 0.25])
-def test_power_ema_agrees_with_ema_pytorch(save_run, sigma_rel):
+def test_power_ema_agrees_with_ema_pytorch(sigma_rel):
     from ema_pytorch import KarrasEMA
 
     model, states = torch.nn.Linear(3, 3), []
@@ -84,15 +84,10 @@ def test_power_ema_agrees_with_ema_pytorch(save_run, sigma_rel):
             model.weight += torch.randn(3, 3)
         ema.update()
         states.append({"weight": model.weight.detach().clone()})
-    found = averaged(save_run(states, "run/step_{}.pt"), method="power-ema", sigma_rel=sigma_rel)["weight"]
-    # That package counts from 2, as if the first snapshot had been there at step 1 too.
-    shifted = [
-        save(states[0], "shifted/step_1.pt"),
-        *(save(s, f"shifted/step_{k}.pt") for k, s in enumerate(states, 2)),
-    ]
-    exact = averaged(shifted, method="power-ema", sigma_rel=sigma_rel)["weight"]
-    print((found - ema.ema_model.weight).abs().max(), (exact - ema.ema_model.weight).abs().max())
-    torch.testing.assert_close(exact, ema.ema_model.weight, rtol=1e-4, atol=1e-4)
+    # The package advances its counter before it uses it, so its first update is at step 2.
+    run = [save(state, f"step_{step}.pt") for step, state in enumerate(states, 2)]
+    found = averaged(run, method="power-ema", sigma_rel=sigma_rel)["weight"]
+    torch.testing.assert_close(found, ema.ema_model.weight)
 
 
 @pytest.mark.parametrize(

@@ -9,11 +9,13 @@ from typing import Any, Protocol
 
 import numpy as np
 
+from distavg.engine.halves import Halves
 from distavg.planning.tasks import Task
 
 Array = Any  # A flat np.ndarray or torch.Tensor.
-# NumPy converts float16 some twenty times slower than torch. From here on, importing torch is cheaper.
-_FLOAT16_NUMBERS = 800_000_000
+_FLOAT16_NUMBERS = 7e9  # From here on, torch's faster conversions make up for importing it.
+_HUGE_PAGE = 2 << 20
+_HALVES = ("bfloat16", "float16")
 
 
 class Arrays(Protocol):
@@ -53,15 +55,10 @@ class Arrays(Protocol):
 
 def choose(tasks: Sequence[Task], device: str, numbers: int, staging: int) -> Arrays:
     """NumPy where it will do, since `import torch` takes longer than most jobs."""
-    recipes = {task.recipe: 0 for task in tasks}
-    for task in tasks:
-        recipes[task.recipe] += task.count
-    dtypes = {stored.dtype for task in tasks for stored in task.stored.values()} | {r.write for r in recipes}
-    halves = sum(
-        count * ((recipe.read == "float16") * len(recipe.rows[0].coefficients) + (recipe.write == "float16"))
-        for recipe, count in recipes.items()
-    )
-    if device == "cpu" and halves < _FLOAT16_NUMBERS and not any(d.startswith("float8") for d in dtypes):
+    dtypes = {stored.dtype for task in tasks for stored in task.stored.values()}
+    dtypes |= {task.recipe.write for task in tasks}
+    float16 = sum(t.count * len(t.recipe.rows[0].coefficients) for t in tasks if t.recipe.read == "float16")
+    if device == "cpu" and float16 < _FLOAT16_NUMBERS and not any(d.startswith("float8") for d in dtypes):
         return NumpyArrays(numbers, staging)
     from distavg.engine.torch_arrays import TorchArrays
 
@@ -70,11 +67,13 @@ def choose(tasks: Sequence[Task], device: str, numbers: int, staging: int) -> Ar
 
 def aligned(size: int) -> memoryview:
     """Anonymous pages. Reads into them are up to three times as fast as into a bytearray."""
-    pages = mmap.mmap(-1, max(size, 1), flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
-    if size >= 4 << 20 and hasattr(mmap, "MADV_HUGEPAGE"):
-        with contextlib.suppress(OSError):
-            pages.madvise(mmap.MADV_HUGEPAGE)
-    return memoryview(pages)
+    is_huge = size >= _HUGE_PAGE // 2 and hasattr(mmap, "MADV_HUGEPAGE")
+    whole = size + -size % _HUGE_PAGE if is_huge else max(size, 1)
+    pages = mmap.mmap(-1, whole, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+    if is_huge:
+        with contextlib.suppress(OSError):  # The last, partly used one stays small if it is a mere tail.
+            pages.madvise(mmap.MADV_HUGEPAGE, 0, whole - _HUGE_PAGE * (0 < size % _HUGE_PAGE < size // 2))
+    return memoryview(pages)[:size]
 
 
 class NumpyArrays(threading.local):
@@ -82,11 +81,7 @@ class NumpyArrays(threading.local):
         self.staging = aligned(staging)
         self._wide = self.memory(8 * numbers)
         self._spare = self.memory(8 * numbers)
-        # NumPy has no bfloat16, but that is the upper half of a float32. Writing each as a uint32, two
-        # bytes further on, fills in one upper half and clears the next lower one in a single pass.
-        halves = self.memory(4 * numbers + 4)
-        self._upper_halves = halves[2:-2].view(np.uint32)
-        self._from_halves = halves.view(np.float32)
+        self._halves = Halves(*(self.memory(4 * numbers + 4) for _ in range(3)))
 
     def host(self, size: int) -> memoryview:
         return aligned(size)
@@ -98,10 +93,8 @@ class NumpyArrays(threading.local):
         return np.frombuffer(memory, dtype, count, start)
 
     def widen(self, data: memoryview, dtype: str, wide: str) -> Array:
-        if dtype == "bfloat16":
-            count = len(data) // 2
-            self._upper_halves[:count] = np.frombuffer(data, np.uint16)
-            values, dtype = self._from_halves[:count], "float32"
+        if dtype in _HALVES:
+            values, dtype = self._halves.widen(np.frombuffer(data, np.uint16), dtype), "float32"
         else:
             values = np.frombuffer(data, dtype)
         if dtype == wide:
@@ -119,16 +112,10 @@ class NumpyArrays(threading.local):
             total += np.multiply(values, weight, out=np.frombuffer(self._spare, values.dtype, len(values)))
 
     def narrow(self, values: Array, out: memoryview, dtype: str) -> None:
-        if dtype != "bfloat16":
+        if dtype in _HALVES:
+            self._halves.narrow(values.astype(np.float32, copy=False), np.frombuffer(out, np.uint16), dtype)
+        else:
             np.frombuffer(out, dtype)[...] = values
-            return
-        bits = values.astype(np.float32, copy=False).view(np.uint32)
-        rounded = np.right_shift(bits, 16, out=self.view(self._spare, 0, len(bits), "uint32"))
-        rounded &= 1  # Ties go to even.
-        rounded += 0x7FFF
-        rounded += bits
-        rounded >>= 16
-        np.frombuffer(out, np.uint16)[...] = rounded
 
     def extremes(self, values: Array) -> tuple[float, float]:
         return float(values.min()), float(values.max())

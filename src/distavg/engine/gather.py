@@ -17,7 +17,7 @@ from distavg.formats.dtypes import DTYPES, SIZES, SUMMABLE
 Fetch = Callable[[int, int, int], memoryview]  # A record, an offset and a size to those bytes.
 _OPAQUE = {1: np.uint8, 2: np.uint16, 4: np.uint32, 8: np.uint64, 16: np.complex128}
 _SLAB = 1 << 20
-_TILE = 64
+_TILE = 16
 _ONE_AT_A_TIME = threading.Lock()
 
 

@@ -1,14 +1,15 @@
 """Several ranks, or a real group of one. The only module that imports torch.distributed."""
 
 import concurrent.futures
-import contextlib
 import os
 import pickle
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
+from concurrent.futures import Future
 from datetime import timedelta
 from typing import Any, TypeVar, cast
 
+import numpy as np
 import torch
 import torch.distributed as dist
 
@@ -33,14 +34,12 @@ class Group(Team):
         self.roll_call: RollCall | None = None
         self.owns_data = False
 
-    def _collective(self, start: Callable[[], Any], device: str) -> None:
+    def _collective(self, start: Callable[[], Any]) -> None:
+        self._guarded(lambda: _complete(start(), self._talks_on))
+
+    def _guarded(self, function: Callable[[], T]) -> T:
         """Run in a thread: a signal handler cannot run inside a collective, nor a timeout end it cleanly."""
-
-        def run() -> None:
-            with _on(device):
-                start().wait()
-
-        future, deadline = in_thread(run), time.monotonic() + self.timeout
+        future, deadline = in_thread(function), time.monotonic() + self.timeout
         while not concurrent.futures.wait([future], TICK_SECONDS).done:
             if time.monotonic() > deadline or (self.roll_call and self.roll_call.is_under_way):
                 raise self.lost(
@@ -50,6 +49,7 @@ class Group(Team):
             raise self.lost(
                 f"Rank {self.rank} lost its connection to the others: {str(error).partition(chr(10))[0]}"
             )
+        return future.result()
 
     def lost(self, reason: str) -> RankError:
         self.failed = True
@@ -58,21 +58,23 @@ class Group(Team):
             reason, self.speaks = self.roll_call.verdict(reason)
         return RankError(reason)
 
-    def _reduce(self, tensor: torch.Tensor, operation: Any, group: Any) -> None:
-        options = dist.AllreduceOptions()
-        options.reduceOp = operation
-        self._collective(lambda: group.allreduce([tensor], options), str(tensor.device))
+    def _table(self, row: list[int], maxima: Any = None) -> list[list[int]]:
+        """Every rank's row of counts, on every rank. If all start with 0, `maxima` is all-reduced too."""
+        table = np.zeros((self.size, len(row)), np.int64)
+        table[self.rank] = row
+        both = torch.from_numpy(np.append(table, np.zeros(0, np.int64) if maxima is None else maxima))
+        both, options = both.to(self._talks_on), dist.AllreduceOptions()
+        options.reduceOp = dist.ReduceOp.MAX  # type: ignore[assignment]
+        self._collective(lambda: self._control.allreduce([both], options))
+        reduced = both.cpu().numpy()
+        table.flat = reduced[: table.size]
+        if maxima is not None and not table[:, 0].any():
+            maxima.flat = reduced[table.size :]
+        rows: list[list[int]] = table.tolist()
+        return rows
 
-    def _table(self, row: list[int]) -> list[list[int]]:
-        """Every rank's row, on every rank."""
-        table = torch.zeros(self.size, len(row), dtype=torch.int64, device="cpu")
-        table[self.rank] = torch.tensor(row, device="cpu")
-        table = table.to(self._talks_on)
-        self._reduce(table, dist.ReduceOp.SUM, self._control)
-        return table.tolist()
-
-    def _exchange(self, is_busy: bool, error: BaseException | None) -> Status:
-        table = self._table([is_busy, error is not None, self.meter.steps, self.meter.bytes])
+    def _exchange(self, is_busy: bool, error: BaseException | None, maxima: Any) -> Status:
+        table = self._table([is_busy, error is not None, self.meter.steps, self.meter.bytes], maxima)
         busy, failed, steps, sizes = zip(*table, strict=True)
         if any(failed):
             self.failed, first = True, failed.index(1)
@@ -92,7 +94,7 @@ class Group(Team):
     def _broadcast(self, value: Any, root: int) -> Any:
         tensor, options = self._padded(value, self.rank == root), dist.BroadcastOptions()
         options.rootRank = root
-        self._collective(lambda: self._control.broadcast([tensor], options), self._talks_on)
+        self._collective(lambda: self._control.broadcast([tensor], options))
         return value if self.rank == root else pickle.loads(tensor.cpu().numpy().data)
 
     def share(self, value: T | None) -> T:
@@ -101,22 +103,15 @@ class Group(Team):
     def gather(self, value: T) -> list[T]:
         tensor = self._padded(value, self.rank != 0)
         received = [] if self.rank else [[torch.empty_like(tensor) for _ in range(self.size)]]
-        self._collective(
-            lambda: self._control.gather(received, [tensor], dist.GatherOptions()), self._talks_on
-        )
+        self._collective(lambda: self._control.gather(received, [tensor], dist.GatherOptions()))
         return (
             [value, *(pickle.loads(each.cpu().numpy().data) for each in received[0][1:])] if received else []
         )
 
-    def all_reduce(self, sums: Any, crcs: Any) -> None:
-        table = torch.from_numpy(crcs)
-        reduced = table.to(self._talks_on)
-        self._reduce(reduced, dist.ReduceOp.MAX, self._control)
-        table.copy_(reduced)
-        if len(sums):
-            self._reduce(
-                sums if torch.is_tensor(sums) else torch.from_numpy(sums), dist.ReduceOp.SUM, self._data
-            )
+    def all_reduce(self, sums: Any) -> "Future[None]":
+        tensor = sums if torch.is_tensor(sums) else torch.from_numpy(sums)
+        work = self._guarded(lambda: self._data.allreduce([tensor], dist.AllreduceOptions()))
+        return in_thread(lambda: _complete(work, self.device))
 
     def close(self) -> None:
         if self.roll_call:
@@ -125,14 +120,14 @@ class Group(Team):
             (getattr(self._data, "shutdown", None) or self._data._shutdown)()
 
 
-@contextlib.contextmanager
-def _on(device: str) -> Iterator[None]:
+def _complete(work: Any, device: str) -> None:
     if device == "cpu":
-        yield
+        work.wait()
         return
-    with torch.cuda.device(device):
-        yield
-        torch.cuda.current_stream().synchronize()
+    # NCCL's wait only makes a stream wait. On the default one, it would hold up the next all-reduce.
+    with torch.cuda.device(device), torch.cuda.stream(stream := torch.cuda.Stream()):  # type: ignore[no-untyped-call]
+        work.wait()
+        stream.synchronize()
 
 
 def wants_gpu(options: Options) -> bool:

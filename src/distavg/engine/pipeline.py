@@ -2,8 +2,9 @@
 
 import concurrent.futures
 import contextlib
+import threading
 from collections import deque
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import NamedTuple
 
@@ -44,19 +45,18 @@ class Pipeline(contextlib.AbstractContextManager["Pipeline"]):
         self._flights: deque[_Flight] = deque()
         # Without an all-reduce in between, a piece is finished while it is still in the cache.
         self._is_fused = team.backend == "none"
+        self._own = threading.local()
 
     def run(self, buckets: Iterable[Bucket]) -> None:
         spaces: list[Space] = []
         for number, bucket in enumerate(buckets):
             if len(spaces) < _SPACES:
                 size = self._tuning.bucket_bytes
-                spaces.append(
-                    Space(self._arrays.host(size if self._sinks else 1), self._arrays.memory(size), None)
-                )
+                sums = None if self._is_fused else self._arrays.memory(size)
+                spaces.append(Space(self._arrays.host(size if self._sinks else 1), sums, None))
             space = spaces[number % _SPACES]
             space.crcs = np.full((2, bucket.cells), NO_CRC)
-            steps = (self._summer.add_up, self._summer.finish)[: 1 + self._is_fused]
-            summed = [self._readers.submit(self._work, steps, piece, space) for piece in bucket.pieces]
+            summed = [self._readers.submit(self._add_up, piece, space) for piece in bucket.pieces]
             self._flights.append(_Flight(bucket, space, summed))
             if len(self._flights) > 1:
                 self._land()
@@ -64,28 +64,40 @@ class Pipeline(contextlib.AbstractContextManager["Pipeline"]):
             self._land()
         self._team.wait([future for futures in self._writing for future in futures])
 
-    def _work(self, steps: Iterable[Callable[[Piece, Space], None]], piece: Piece, space: Space) -> None:
+    def _add_up(self, piece: Piece, space: Space) -> None:
         with self._arrays.piece():
-            for step in steps:
-                step(piece, space)
+            if not self._is_fused:
+                return self._summer.add_up(piece, space)
+            if not hasattr(self._own, "sums"):
+                self._own.sums = self._arrays.memory(self._tuning.bucket_bytes)
+            space = Space(space.host, self._own.sums, space.crcs, holds_one_piece=True)
+            self._summer.add_up(piece, space)
+            return self._summer.finish(piece, space)
+
+    def _finish(self, piece: Piece, space: Space, reduced: list["Future[None]"]) -> None:
+        for future in reduced:
+            future.result()
+        with self._arrays.piece():
+            self._summer.finish(piece, space)
 
     def _land(self) -> None:
         """Take the oldest bucket through the all-reduce, and free the space that the next one needs."""
         bucket, space, summed = self._flights[0]
-        self._team.wait([*summed, *(self._writing[0] if len(self._writing) == _SPACES - 2 else ())])
-        if len(self._writing) == _SPACES - 2:
+        is_full = len(self._writing) == _SPACES - 2
+        self._team.wait([*summed, *(self._writing[0] if is_full else ())], space.crcs)
+        if is_full:
             self._writing.popleft()
         self._flights.popleft()
-        finished = []
+        reduced, finished = [], []
         if not self._is_fused:
-            count = bucket.sum_bytes // SIZES[bucket.dtype]
-            self._team.all_reduce(self._arrays.view(space.sums, 0, count, bucket.dtype), space.crcs)
+            if count := bucket.sum_bytes // SIZES[bucket.dtype]:
+                reduced.append(self._team.all_reduce(self._arrays.view(space.sums, 0, count, bucket.dtype)))
             for piece in bucket.pieces if self._sinks else ():
-                finished.append(self._finishers.submit(self._work, [self._summer.finish], piece, space))
+                finished.append(self._finishers.submit(self._finish, piece, space, reduced))
         writes = [
             w.submit(self._write, output, bucket, space, finished) for output, w in enumerate(self._writers)
         ]
-        self._writing.append(finished + writes)
+        self._writing.append(reduced + finished + writes)
 
     def _write(self, output: int, bucket: Bucket, space: Space, finished: list["Future[None]"]) -> None:
         for number, piece in enumerate(bucket.pieces):

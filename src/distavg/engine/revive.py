@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from distavg.engine.arrays import aligned
 from distavg.errors import InputError
 from distavg.formats import repickle, torchfile
 from distavg.formats.blocks import Slot, Tensor
@@ -38,6 +39,12 @@ def _also_allowed() -> list[Any]:
     ]
 
 
+def _allocate(size: int) -> torch.Tensor:
+    if size < 2 << 20:
+        return torch.empty(size, dtype=torch.uint8, device="cpu")
+    return torch.frombuffer(aligned(size), dtype=torch.uint8)  # Huge pages fill several times as fast.
+
+
 def revive(tree: Any, slot_of: Callable[[Tensor], Slot], path: str) -> tuple[Any, dict[Slot, torch.Tensor]]:
     """The objects, and for each slot the bytes that its tensors are views of. Those are yet to be filled."""
     keys: dict[Slot, str] = {}
@@ -49,7 +56,7 @@ def revive(tree: Any, slot_of: Callable[[Tensor], Slot], path: str) -> tuple[Any
 
     script = torchfile.assemble(repickle.dumps(tree, place), dict.fromkeys(keys.values(), b""))
     archive = b"".join(item.make() if isinstance(item, Later) else item for item in script)  # type: ignore[misc]
-    memory = {key: torch.empty(slot.size, dtype=torch.uint8, device="cpu") for slot, key in keys.items()}
+    memory = {key: _allocate(slot.size) for slot, key in keys.items()}
 
     def swap(_: Any, key: str) -> Any:
         return memory[key].untyped_storage()

@@ -79,7 +79,7 @@ def stream(selection: Selection, work: Work, sinks: Sequence[Sink], catalog: Cat
 def sample_only(selection: Selection, work: Work, catalog: Catalog) -> sample.Sampler:
     """Read the sample that an average would take in passing, and nothing else."""
     sampler = sample.Sampler(work.tasks)
-    library = arrays.choose([task._replace(count=0) for task in sampler.tasks], "cpu", 4096, 32768)
+    library = arrays.choose(sampler.tasks, "cpu", 4096, 32768)
     with _Sources(selection, work, catalog) as source, library.piece():
         for piece in sampler.pieces():
             numbers = list(piece.recipe.rows[0].coefficients)

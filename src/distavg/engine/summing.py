@@ -32,6 +32,7 @@ class Space:
     sums: Array
     # For each row and part, the greatest CRC seen and the negated least. All-reduced with MAX.
     crcs: Any
+    holds_one_piece: bool = False  # In `sums`, which then belongs to a thread.
 
 
 class _Terms(NamedTuple):
@@ -77,7 +78,10 @@ class Summer:
         self.differing: dict[str, None] = {}  # The watched tensors that are not the same in all.
 
     def _totals(self, piece: Piece, space: Space) -> list[Array]:
-        return [self._arrays.view(space.sums, at, piece.count, piece.recipe.sum) for at in piece.sums_at]
+        first = piece.sums_at[0] if space.holds_one_piece and piece.sums_at else 0
+        return [
+            self._arrays.view(space.sums, at - first, piece.count, piece.recipe.sum) for at in piece.sums_at
+        ]
 
     def _cells(self, piece: Piece, space: Space, row: int) -> Any:
         start = piece.cells_at + row * len(piece.parts)

@@ -51,13 +51,17 @@ class Team:
         self.failed = False
         self.speaks = self.rank == 0  # Whether this rank is the one to tell the user.
 
-    def wait(self, futures: Collection["Future[Any]"]) -> None:
-        """Return when every rank's futures are done; raise on every rank if one of them fails."""
+    def wait(self, futures: Collection["Future[Any]"], maxima: Any = None) -> None:
+        """Return when every rank's futures are done; raise on every rank if one of them fails.
+
+        `maxima`, an array that the futures fill, then holds the maximum over the ranks. It travels with
+        the ranks' messages, which saves a round of them.
+        """
         steps, since = -1, 0.0
         while True:
             done, pending = concurrent.futures.wait(futures, TICK_SECONDS, concurrent.futures.FIRST_EXCEPTION)
             errors = (future.exception() for future in futures if future in done)
-            status = self._exchange(bool(pending), next(filter(None, errors), None))
+            status = self._exchange(bool(pending), next(filter(None, errors), None), maxima)
             self.on_progress(status.bytes)
             if not status.busy:
                 return
@@ -81,7 +85,7 @@ class Team:
         """`function` on rank 0, while the others wait."""
         return self.call(lambda: None if self.rank else function())
 
-    def _exchange(self, is_busy: bool, error: BaseException | None) -> Status:
+    def _exchange(self, is_busy: bool, error: BaseException | None, maxima: Any) -> Status:
         if error:
             self.failed = True
             raise error
@@ -104,8 +108,9 @@ class Team:
         """Every rank's value on rank 0, and nothing on the others."""
         return [value]
 
-    def all_reduce(self, sums: Any, crcs: Any) -> None:
-        """In place: the sum of the sums, and the maximum of the CRC tables."""
+    def all_reduce(self, sums: Any) -> "Future[None]":
+        """Start to add up every rank's sums, in place."""
+        return in_thread(lambda: None)
 
     def close(self) -> None:
         """Give back what the team made for itself."""

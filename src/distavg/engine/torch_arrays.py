@@ -1,4 +1,4 @@
-"""The sum's array operations in torch: for GPUs, and for the dtypes that NumPy is slow at or lacks."""
+"""The sum's array operations in torch: for GPUs, and for float8."""
 
 import contextlib
 import threading
@@ -79,6 +79,8 @@ class TorchArrays(threading.local):
 
     @contextlib.contextmanager
     def session(self) -> Iterator[None]:
+        if self._on_gpu:  # Memory that the caller has just freed may be in use still, on another stream.
+            torch.cuda.synchronize(self._device)
         threads = torch.get_num_threads()
         torch.set_num_threads(1)  # The pieces are the parallelism.
         try:

@@ -93,7 +93,7 @@ def read(path: str) -> Folder:
     for component, names in sorted(entries.items(), key=lambda item: item[0] != "model"):
         _add_component(folder, component, _choose_entry(folder, names), files)
     if not folder.components:
-        raise FormatError(f"{path} holds no model weights. Is it still being written?")
+        raise no_weights(path)
     if list(folder.components) == ["model"]:
         folder.components = {"": folder.components["model"]}
     roots = folder.roots()
@@ -103,6 +103,10 @@ def read(path: str) -> Folder:
             folder.configs[name] = _read_json(file)
             folder.records.add_file(file)
     return folder
+
+
+def no_weights(path: str) -> FormatError:
+    return FormatError(f"{path} holds no model weights. Is it still being written?")
 
 
 def _component_name(name: str) -> str | None:

@@ -11,7 +11,7 @@ from distavg.formats import dcp, huggingface, inert
 from distavg.formats.blocks import Checkpoint, Records, Stored
 from distavg.formats.window import parsing
 from distavg.options import Options, values
-from distavg.planning import facts, frameworks
+from distavg.planning import facts, folders, frameworks
 from distavg.planning.facts import Facts
 from distavg.planning.sections import Anatomy, dissect
 from distavg.storage import File, paths
@@ -60,6 +60,8 @@ class Catalog:
             children = storage.children(file.path) if file.is_folder else {}
             if file.is_folder and dcp.METADATA not in children:  # Its side files say all that is needed.
                 is_average = huggingface.RECORD in children
+                if not folders.is_checkpoint(file, children):
+                    raise huggingface.no_weights(file.path)
             else:
                 self._newest = None
                 checkpoint = self._newest = formats.read(file)

@@ -1,6 +1,7 @@
 """Tell a checkpoint's sections from its optimizer state and its envelope."""
 
 import copy
+import itertools
 from collections import OrderedDict
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field
@@ -57,7 +58,9 @@ def dissect(checkpoint: Checkpoint, declared: Collection[str] = (), unshare: boo
 def main_section(names: Collection[str]) -> str | None:
     if len(names) == 1:
         return next(iter(names))
-    return next((name for name in ("", *frameworks.SECTIONS) if name in names), None)
+    exact = (known for known in ("", *frameworks.SECTIONS) if known in names)
+    nested = ([name for name in names if name.endswith("." + known)] for known in frameworks.SECTIONS)
+    return next(itertools.chain(exact, (each[0] for each in nested if len(each) == 1)), None)
 
 
 def require_main(names: Collection[str], path: str) -> str:
@@ -107,7 +110,7 @@ def _looks_like_section(path: Path, value: Any) -> bool:
         return bool(frameworks.PARAMETER_LIST.search(key)) and any(map(_is_weight, value))
     items = inert.as_dict(value)
     return items is not None and (
-        inert.dotted(path) in frameworks.SECTIONS
+        key in frameworks.SECTIONS
         or hasattr(value, "_metadata")
         or any(
             isinstance(name, str) and ("." in name or name in ("weight", "bias")) and _is_weight(child)

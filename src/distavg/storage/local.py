@@ -168,8 +168,9 @@ class Draft:
             self._written += self._stream.write(data)
             if self._written - self._flushed >= _WRITE_BACK_BYTES and hasattr(os, "posix_fadvise"):
                 # Starts the write-back without waiting for it, which leaves little to the final sync.
-                size = self._written - self._flushed
-                os.posix_fadvise(self._stream.fileno(), self._flushed, size, os.POSIX_FADV_DONTNEED)
+                # It also frees the pages that are on disk by now, for the next writes to use again.
+                start = max(0, self._flushed - 4 * _WRITE_BACK_BYTES)
+                os.posix_fadvise(self._stream.fileno(), start, self._written - start, os.POSIX_FADV_DONTNEED)
                 self._flushed = self._written
         except OSError:
             with self._errors():

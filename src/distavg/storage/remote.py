@@ -151,6 +151,8 @@ class Reader:
         if len(data) != size:
             if stat(self._file.path)[1:3] != self._file[1:3]:
                 raise InputError(f"{self._file.path} changed while it was being read.")
+            if len(data) == self._file.size:
+                raise self._no_ranges()
             raise OSError(f"the server sent {len(data):,} bytes for a range of {size:,}")
         return data
 
@@ -161,11 +163,14 @@ class Reader:
                 stream.seek(1)
                 stream.read(1)
             except ValueError:
-                raise InputError(
-                    f"{self._file.path}: the server ignores Range requests, so the file cannot be "
-                    "streamed. Download it first, or serve it from a server that supports them."
-                ) from None
+                raise self._no_ranges() from None
         self._probed = True
+
+    def _no_ranges(self) -> InputError:
+        return InputError(
+            f"{self._file.path}: the server ignores Range requests, so the file cannot be streamed. "
+            "Download it first, or serve it from a server that supports them."
+        )
 
     def begin(self, start: int, size: int, buffers: Sequence[memoryview]) -> Callable[[], None]:
         request = _REQUESTS.submit(self.read, start, size)
