@@ -1,9 +1,13 @@
 import os
+import uuid
 from pathlib import Path
+from types import SimpleNamespace
 
+import fsspec
 import pytest
 import torch
 from helpers import save
+from servers import serving
 
 # All traffic stays on loopback, and no cloud client goes looking for credentials.
 os.environ |= {
@@ -57,3 +61,28 @@ def ranks(tmp_path_factory):
 
     with started(8, tmp_path_factory.mktemp("ranks")) as running:
         yield running
+
+
+@pytest.fixture(scope="session")
+def moto():
+    from moto.server import ThreadedMotoServer
+
+    server = ThreadedMotoServer("127.0.0.1", 0, verbose=False)
+    server.start()
+    yield server.get_host_and_port()[1]
+    server.stop()
+
+
+@pytest.fixture
+def s3(moto, monkeypatch):
+    """`direct` is the test's own way in. The product goes through `server`."""
+    bucket = uuid.uuid4().hex
+    direct = fsspec.filesystem("s3", endpoint_url=f"http://127.0.0.1:{moto}", use_listings_cache=False)
+    direct.mkdir(bucket)
+    with serving(upstream=moto) as server:
+        monkeypatch.setitem(fsspec.config.conf, "s3", {"endpoint_url": server.url})
+
+        def put(path):
+            direct.pipe_file(f"{bucket}/{path}", Path(path).read_bytes())
+
+        yield SimpleNamespace(server=server, url=f"s3://{bucket}", put=put, direct=direct, bucket=bucket)

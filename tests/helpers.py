@@ -1,6 +1,8 @@
 """What many tests need. Expected values come from torch, in float64."""
 
 import os
+import re
+import socket
 import subprocess
 import sys
 from pathlib import Path
@@ -105,8 +107,6 @@ def command(*arguments, **kwargs):
 
 
 def free_port():
-    import socket
-
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         return probe.getsockname()[1]
@@ -134,3 +134,40 @@ def peak_megabytes(*arguments):
     )
     launch = [sys.executable, "-c", measure, sys.executable, "-m", "distavg", *arguments]
     return int(subprocess.check_output(launch, text=True).split()[-1]) * 1024 / 1e6
+
+
+def examples(page, language):
+    return re.findall(rf"^```{language}\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE)
+
+
+def example_files(repository):
+    """What the docs' examples refer to."""
+    for folder in ("launch", "slurm"):
+        os.symlink(repository / folder, folder)
+    for k, checkpoint in enumerate(train(10), 1):
+        save(checkpoint | {"val_loss": 1 / k}, f"run/step_{100 * k}.pt")
+        save(checkpoint, f"detector/train_epoch_{k}_of_10.pt")
+        save({"w": t(k)}, f"snapshots/checkpoint-{1000 * k}.safetensors")
+        Path(save({"w": t(k)}, f"exp/{k}.pt")).with_suffix(".yaml").write_text(
+            f"epoch: {k}\ncv_loss: {1 / k}\n"
+        )
+    Path("paths.txt").write_text("run/step_100.pt\nrun/step_200.pt\n")
+    Path("jobs.txt").write_text("run/ --last 2 -o job.pt\n")
+
+
+class Spotter(nn.Linear):
+    """One affine layer, in the text form of Kaldi's nnet1."""
+
+    def __init__(self):
+        super().__init__(3, 2)
+
+    def to_kaldi_net(self):
+        rows = [" ".join(map(repr, row)) for row in (*self.weight.tolist(), self.bias.tolist())]
+        matrix = "\n".join(rows[:-1])
+        return f"<Nnet>\n<AffineTransform> 2 3\n<LearnRateCoef> 1\n[ {matrix} ]\n[ {rows[-1]} ]\n</Nnet>\n"
+
+    def to_pytorch_net(self, path):
+        weight, bias = (
+            t(*map(float, part.partition("]")[0].split())) for part in Path(path).read_text().split("[")[1:]
+        )
+        self.load_state_dict({"weight": weight.view(2, 3), "bias": bias})

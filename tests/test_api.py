@@ -12,7 +12,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from helpers import Net, assert_is_average, command, load, notices, save, t, train
+from helpers import Net, Spotter, assert_is_average, command, load, notices, save, t, train
 from torch import nn
 
 import distavg
@@ -254,24 +254,6 @@ def test_trainable_tensors():
         distavg.nn.load_trainable(model, state | {"head.bias": t(1)}, strict=False)
     distavg.nn.load_trainable(model, state | {"head.bias": bias})
     assert torch.equal(model.head.bias, bias)
-
-
-class Spotter(nn.Linear):
-    """One affine layer, in the text form of Kaldi's nnet1."""
-
-    def __init__(self):
-        super().__init__(3, 2)
-
-    def to_kaldi_net(self):
-        rows = [" ".join(map(repr, row)) for row in (*self.weight.tolist(), self.bias.tolist())]
-        matrix = "\n".join(rows[:-1])
-        return f"<Nnet>\n<AffineTransform> 2 3\n<LearnRateCoef> 1\n[ {matrix} ]\n[ {rows[-1]} ]\n</Nnet>\n"
-
-    def to_pytorch_net(self, path):
-        weight, bias = (
-            t(*map(float, part.partition("]")[0].split())) for part in Path(path).read_text().split("[")[1:]
-        )
-        self.load_state_dict({"weight": weight.view(2, 3), "bias": bias})
 
 
 def test_the_kaldi_round_trip():

@@ -93,6 +93,10 @@ def test_newer_wenet_nests_its_loss():
             f"epoch: {epoch}\nloss_dict:\n  loss: {loss}\nx: !!python/tuple [1]\n"
         )
     assert averaged("exp", best=1, metric="loss") == {"w": t(1)}
+    Path("exp/epoch_1.yaml").write_text("```yaml\nloss_dict: {")
+    assert averaged("exp") == {"w": t(1)}
+    with pytest.raises(distavg.InputError, match=r"epoch_1.yaml cannot be parsed"):
+        distavg.plan("exp", best=1, metric="loss")
 
 
 @pytest.fixture

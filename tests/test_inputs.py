@@ -26,6 +26,7 @@ def make(*names, folder="run"):
         "run/a b.pt\rrun/é[1].pt\r",
         "\"run/a b.pt\"\n'run/é[1].pt'\n",
         "~/run/a b.pt\n./run/é[1].pt\n",
+        "run/a b.pt;1;\n;;\nrun/é[1].pt;1;\n",
         "run/a b.pt 1\nrun/é[1].pt\t1.0\n",
         '"run/a b.pt",0.5\nrun/é[1].pt, 5e-1\n',
     ],
@@ -43,7 +44,7 @@ def test_coefficients_in_a_list_and_names_that_end_in_numbers():
     Path("weighted.txt").write_text("run/x 1 1\nrun/x 3 3\n")
     Path("half.txt").write_text("run/x 1\nrun/x 3 3\n")
     assert (averaged("names.txt")["w"].item(), averaged("weighted.txt")["w"].item()) == (0.5, 0.75)
-    with pytest.raises(InputError, match="not every line"):
+    with pytest.raises(InputError, match="'run/x 1' has no coefficient"):
         distavg.plan("half.txt")
 
 

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 import torch
 from cluster import started
-from helpers import averaged, load, train
+from helpers import averaged, example_files, examples, load, train
 
 pytestmark = pytest.mark.slurm
 METHODS = {"mean": {}, "ema": {"method": "ema", "decay": 0.8}}
@@ -114,3 +114,12 @@ def test_a_bad_job_is_refused_at_submission(cluster, repository, run):
         assert done.returncode
         assert words in done.stderr
     assert cluster.run("squeue", "--noheader").stdout == ""
+
+
+def test_the_examples_in_the_docs(cluster, repository):
+    example_files(repository)
+    for block in examples(repository / "docs" / "clusters.md", "sh"):
+        if "slurm/" in block:
+            cluster.run("bash", "-ec", block)
+    cluster.drain()
+    assert {"nodes.pt", "parts.pt", "job.pt"} <= set(os.listdir()), logs()

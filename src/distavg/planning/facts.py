@@ -76,7 +76,7 @@ def _from_tree(tree: Any, number: Callable[[Any], float | None], scores: list[st
         group = path.removesuffix("*")
         values = inert.as_dict(_at(tree, group[:-1]) if group else tree) if group != path else None
         for name, value in (
-            {group + str(k): v for k, v in values.items()} if values else {path: _at(tree, path)}
+            {group + str(k).strip(): v for k, v in values.items()} if values else {path: _at(tree, path)}
         ).items():
             is_score = not (frameworks.RUN_BEST.fullmatch(name) or frameworks.NO_SCORE.fullmatch(name))
             if is_score and name not in frameworks.STEPS and (score := number(value)) is not None:

@@ -119,6 +119,9 @@ def _ranked(candidates: list[Candidate], options: Options, notify: Notify) -> li
     metric = options["metric"] or ""
     sign = 1 if (options["mode"] or _default_mode(metric)) == "min" else -1
     scores = {each: each.peek.facts.scores.get(metric, math.nan) for each in reversed(candidates)}
+    for each in candidates:
+        if math.isnan(scores[each]) and each.peek.facts.doubts and not each.peek.problem:
+            raise InputError(f"{each.peek.facts.doubts[0]} So the {metric} of {each.file.path} is unknown.")
     if unscored := [each.file.path for each in candidates if math.isnan(scores[each])]:
         notify(f"Left out, with no {metric} or a NaN: {listing(unscored)}.")
     return sorted(

@@ -9,7 +9,7 @@ from distavg.errors import InputError, NoInputsError
 from distavg.storage import File, paths
 
 _QUOTED = re.compile(r"[\"'\u201c\u2018](.*)[\"'\u201d\u2019]")
-_WITH_NUMBER = re.compile(r"(.*[^\s,])[\s,]+([\"']?)([-+]?(?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d+)?)\2")
+_WITH_NUMBER = re.compile(r"(.*[^\s,;])[\s,;]+([\"']?)([-+]?(?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d+)?)\2[\s,;]*")
 
 
 class Line(NamedTuple):
@@ -45,7 +45,9 @@ def read(file: File | None) -> list[Line]:
     text = storage.read_text(file) if file else storage.decode(sys.stdin.buffer.read(limits.TEXT_BYTES), name)
     if "\0" in text:
         raise InputError(f"{name} is neither a checkpoint nor UTF-8 text. If it is a list, save it as UTF-8.")
-    texts = [line for line in map(_trimmed, re.split(r"[\r\n]+", text)) if line and line[0] != "#"]
+    texts = [
+        line for line in map(_trimmed, re.split(r"[\r\n]+", text)) if line.strip(",; \t") and line[0] != "#"
+    ]
     if not texts:
         raise NoInputsError(f"{name} lists no checkpoints. Write one path a line.")
     if len(texts) > limits.CHECKPOINTS:
@@ -58,13 +60,14 @@ def read(file: File | None) -> list[Line]:
         return storage.each(
             lambda match: find(_unquoted(match[1]), beside)._replace(weight=float(match[3])), numbered, where
         )
-    for text, line in zip(texts, lines, strict=True):
-        if (
-            not line.matches
-            and (match := _WITH_NUMBER.fullmatch(text))
-            and find(_unquoted(match[1]), beside).matches
-        ):
-            raise InputError(f"{name}: {text!r} has a coefficient, but not every line has. Give all or none.")
+    odd = [text for text in texts if not _WITH_NUMBER.fullmatch(text)] or [
+        t for t, line in zip(texts, lines, strict=True) if line.matches
+    ]
+    for match in numbered if not all(line.matches for line in lines) else ():
+        if not find(_unquoted(match[0]), beside).matches and find(_unquoted(match[1]), beside).matches:
+            raise InputError(
+                f"{name}: {odd[0]!r} has no coefficient, but {match[0]!r} has. Give all or none."
+            )
     return lines
 
 

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from datetime import datetime
 from email.utils import parsedate_to_datetime
+from functools import lru_cache
 from typing import Any, TypeVar
 
 import fsspec
@@ -135,42 +136,48 @@ def remove(url: str) -> None:
         filesystem.rm_file(path)
 
 
+@lru_cache(4096)
+def _require_ranges(file: File) -> None:
+    """A server that ignores Range would send the whole file for each read. This notices before the body."""
+    filesystem, path = _connect(file.path)
+
+    def probe() -> None:
+        with filesystem.open(path, size=file.size, cache_type="none") as stream:
+            try:
+                stream.seek(1)
+                stream.read(1)
+            except ValueError:
+                raise _no_ranges(file) from None
+
+    _patiently(file.path, probe)
+
+
+def _no_ranges(file: File) -> InputError:
+    return InputError(
+        f"{file.path}: the server ignores Range requests, so the file cannot be streamed. "
+        "Download it first, or serve it from a server that supports them."
+    )
+
+
 class Reader:
     def __init__(self, file: File) -> None:
         self._file = file
         self._filesystem, self._path = _connect(file.path)
-        self._probed = not paths.is_http(file.path) or file.size < 2
+        if paths.is_http(file.path) and file.size > 1:
+            _require_ranges(file)
 
     def read(self, start: int, size: int) -> bytes:
         return _patiently(self._file.path, lambda: self._fetch(start, size)) if size else b""
 
     def _fetch(self, start: int, size: int) -> bytes:
-        if not self._probed:
-            self._probe()
         data: bytes = self._filesystem.cat_file(self._path, start=start, end=start + size)
         if len(data) != size:
             if stat(self._file.path)[1:3] != self._file[1:3]:
                 raise InputError(f"{self._file.path} changed while it was being read.")
             if len(data) == self._file.size:
-                raise self._no_ranges()
+                raise _no_ranges(self._file)
             raise OSError(f"the server sent {len(data):,} bytes for a range of {size:,}")
         return data
-
-    def _probe(self) -> None:
-        """A server that ignores Range would send the whole file for each read. This notices at once."""
-        with self._filesystem.open(self._path, size=self._file.size, cache_type="none") as stream:
-            try:
-                stream.seek(1)
-                stream.read(1)
-            except ValueError:
-                raise self._no_ranges() from None
-        self._probed = True
-
-    def _no_ranges(self) -> InputError:
-        return InputError(
-            f"{self._file.path}: the server ignores Range requests, so the file cannot be streamed. "
-            "Download it first, or serve it from a server that supports them."
-        )
 
     def begin(self, start: int, size: int, buffers: Sequence[memoryview]) -> Callable[[], None]:
         request = _REQUESTS.submit(self.read, start, size)
