@@ -422,3 +422,29 @@ def test_a_variance_may_not_come_out_negative(save_run):
 def test_what_is_no_whole_model_is_refused(checkpoint, name, message):
     with pytest.raises(InputError, match=message):
         distavg.average([save(checkpoint, name)], "out.pt")
+
+
+def test_tensors_beside_sections_stay_envelope_and_an_upscaler_is_no_scaler(save_run):
+    run = save_run(
+        {
+            "model": {"w": t(v)},
+            "upscaler": {"fc.weight": t(v)},
+            "weight": t(v),
+            "loss": torch.tensor(float(v)),
+        }
+        for v in (1, 3)
+    )
+    expected = {"model": {"w": t(2)}, "upscaler": {"fc.weight": t(2)}, "weight": t(3), "loss": 3}
+    assert averaged(run) == averaged(run, section=["model", "upscaler"]) == expected
+
+
+def test_only_drops_a_hand_written_ema_wrapper(save_run):
+    assert averaged(save_run({"ema": {"module": {"w": t(v)}, "updates": v}} for v in (1, 3)), only="ema") == {
+        "w": t(2)
+    }
+
+
+def test_base_leaves_another_model_alone(save_run):
+    run = save_run({"model": {"a.weight": t(v)}, "disc": {"d.weight": t(v)}} for v in (1, 3))
+    result = averaged(run, base=save({"a.weight": t(0), "b.weight": t(7)}, "base.pt"))
+    assert result == {"model": {"a.weight": t(2), "b.weight": t(7)}, "disc": {"d.weight": t(2)}}

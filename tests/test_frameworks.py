@@ -28,17 +28,70 @@ def layouts(k):
     }
     fairseq |= {"extra_state": {"ema": w(), "val_loss": score, "best": 0}}
     return {
-        "torchvision": ({"model_ema": w(), "model": w(), "optimizer": ADAM, "args": args, "epoch": k}, "model model_ema", "optimizer", None),
-        "timm": ({"state_dict": w(), "state_dict_ema": w(), "optimizer": ADAM, "epoch": k, "metric": score}, "state_dict state_dict_ema", "optimizer", "metric"),
+        "torchvision": (
+            {"model_ema": w(), "model": w(), "optimizer": ADAM, "args": args, "epoch": k},
+            "model model_ema",
+            "optimizer",
+            None,
+        ),
+        "timm": (
+            {"state_dict": w(), "state_dict_ema": w(), "optimizer": ADAM, "epoch": k, "metric": score},
+            "state_dict state_dict_ema",
+            "optimizer",
+            "metric",
+        ),
         "fairseq": (fairseq, "model extra_state.ema", "last_optimizer_state", "val_loss"),
-        "icefall": ({"model": w(), "model_avg": w(), "optimizer": ADAM, "sampler": None, "exp_dir": Path("e"), "batch_idx_train": step}, "model model_avg", "optimizer", None),
-        "OpenNMT": ({"model": w(), "generator": w(), "opt": args, "optim": {"training_step": k, "optimizer": ADAM}}, "model generator", "optim", None),
-        "mmengine": ({"state_dict": w(), "ema_state_dict": w(), "optimizer": ADAM, "meta": {"iter": step, "epoch": k}, "message_hub": {"a.weight": t(k)}}, "state_dict ema_state_dict", "optimizer", None),
-        "nanoGPT": ({"model": w(), "optimizer": ADAM, "iter_num": step, "best_val_loss": torch.tensor(score)}, "model", "optimizer", None),
-        "ultralytics": ({"model": None, "ema": w(), "optimizer": ADAM, "epoch": k, "train_metrics": {"fitness": score}}, "ema", "optimizer", "fitness"),
-        "DeepSpeed": ({"module": w(), "optimizer": None, "global_steps": step, "mp_world_size": 1}, "module", None, None),
+        "icefall": (
+            {
+                "model": w(),
+                "model_avg": w(),
+                "optimizer": ADAM,
+                "sampler": None,
+                "exp_dir": Path("e"),
+                "batch_idx_train": step,
+            },
+            "model model_avg",
+            "optimizer",
+            None,
+        ),
+        "OpenNMT": (
+            {"model": w(), "generator": w(), "opt": args, "optim": {"training_step": k, "optimizer": ADAM}},
+            "model generator",
+            "optim",
+            None,
+        ),
+        "mmengine": (
+            {
+                "state_dict": w(),
+                "ema_state_dict": w(),
+                "optimizer": ADAM,
+                "meta": {"iter": step, "epoch": k},
+                "message_hub": {"a.weight": t(k)},
+            },
+            "state_dict ema_state_dict",
+            "optimizer",
+            None,
+        ),
+        "nanoGPT": (
+            {"model": w(), "optimizer": ADAM, "iter_num": step, "best_val_loss": torch.tensor(score)},
+            "model",
+            "optimizer",
+            None,
+        ),
+        "ultralytics": (
+            {"model": None, "ema": w(), "optimizer": ADAM, "epoch": k, "train_metrics": {"fitness": score}},
+            "ema",
+            "optimizer",
+            "fitness",
+        ),
+        "DeepSpeed": (
+            {"module": w(), "optimizer": None, "global_steps": step, "mp_world_size": 1},
+            "module",
+            None,
+            None,
+        ),
         "unknown": ({"net_g": w(), "opt_g": ADAM, "lr_scheduler": {"a.b": t(k)}}, "net_g", "opt_g", None),
-    }  # fmt: skip
+    }
 
 
 def at(tree, path):

@@ -251,3 +251,13 @@ def test_one_component_in_a_subfolder_and_a_soup_of_folders():
     distavg.average("soup", "souped")
     assert load("out/unwrapped_model/pytorch_model.bin") == {"w": t(2)}
     assert load("souped/pytorch_model.bin") == {"w": t(3)}
+
+
+def test_every_weight_file_of_a_folder_is_averaged_or_left_out():
+    for step in (1, 3):
+        for name in ("model.safetensors", "ema.pth.tar", "backup.old", "optimizer.safetensors"):
+            save({"w": t(step)}, f"run/checkpoint-{step}/{name}")
+        save({"state": {0: {"exp_avg": t(1)}}, "param_groups": []}, f"run/checkpoint-{step}/adam.pt")
+    assert "backup.old" in notices(distavg.average("run", "out"))
+    assert sorted(os.listdir("out")) == ["distavg.json", "ema.pth.tar", "model.safetensors"]
+    assert load("out/ema.pth.tar") == {"w": t(2)}

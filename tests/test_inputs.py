@@ -181,3 +181,78 @@ def test_names_cannot_command_the_terminal():
         done = command(*arguments)
         assert "\x1b" not in done.stdout + done.stderr
         assert "\\x1b" in done.stdout + done.stderr
+
+
+@pytest.mark.parametrize(
+    ("run", "member"),
+    [
+        ("4815162", "checkpoint-{}/model.safetensors"),
+        ("lr=0.001", "checkpoint-{}/model.safetensors"),
+        ("run", "checkpoint-epoch-{}/model.safetensors"),
+        ("run", "transformer_step_{}/model.safetensors"),
+        ("run", "model.{}.safetensors"),
+        ("run", "model_{}.safetensors"),
+    ],
+)
+def test_a_run_with_weights_in_its_root_is_a_run(run, member):
+    save({"w": t(9)}, f"{run}/model.safetensors")
+    save({"state": {}, "param_groups": []}, f"{run}/optimizer.pt")
+    for step in (100, 300):
+        save({"w": t(step)}, f"{run}/{member.format(step)}")
+    assert averaged(run) == {"w": t(200)}
+
+
+@pytest.mark.parametrize(
+    ("names", "steps"),
+    [
+        (["ckpt_20240130_235000.pt", "ckpt_20240131_120000.pt", "ckpt_20240131_130000.pt"], [None] * 3),
+        (["model_1_acc_93.pt", "model_2_acc_80.pt"], [1, 2]),
+        (["model_1_of_300.pt", "model_2_of_300.pt"], [1, 2]),
+        (["run_2_900.pt", "run_2_1000.pt"], [900, 1000]),
+        (["step_100/resnet50.pt", "step_200/resnet50.pt"], [100, 200]),
+        (["step_1_reward_-2.5.pt", "step_2_reward_-0.5.pt", "step_3_reward_4.0.pt"], [1, 2, 3]),
+        (["seed1_step100.pt", "seed2_step100.pt"], [100, 100]),
+        (["model-v1.pt", "model-v2.pt"], [None, None]),
+    ],
+)
+def test_the_number_that_varies_is_the_step(names, steps):
+    run = make(*names)
+    for given in ("run", "run/*"):
+        members = distavg.plan(given).outputs[0].checkpoints
+        assert [(each.path, each.step) for each in members] == list(zip(run, steps, strict=True))
+
+
+@pytest.mark.parametrize(
+    ("names", "given", "message"),
+    [
+        (["consolidated.00.pth", "consolidated.01.pth"], "run", "one rank's shard"),
+        (["a_tp_rank0.pt", "a_tp_rank1.pt"], "run/a_tp_rank0.pt", "one rank's shard"),
+        (
+            ["iter_1/mp_rank_00/model.pt", "iter_1/mp_rank_01/model.pt"],
+            "run/*/mp_rank_00/*",
+            "one rank's shard",
+        ),
+        (
+            ["step=8-loss=0.4.ckpt", "step=8-loss=0.7.ckpt", "step=9-loss=0.1.ckpt"],
+            "run",
+            "named for one step",
+        ),
+        (["step_1/model.pt", "step_1/ema.pt"], "run/step_1", "several models"),
+    ],
+)
+def test_files_that_are_no_series_of_whole_models_are_refused(names, given, message):
+    make(*names)
+    with pytest.raises(InputError, match=message):
+        distavg.plan(given)
+
+
+def test_rng_states_and_checksums_are_no_second_series():
+    for number, path in enumerate(make("step_1.pt", "step_2.pt")):
+        save({"cpu": t(1, 2).byte()}, f"run/rng_{number}.pt")
+        Path(path + ".md5").write_text("0")
+    assert chosen("run") == ["step_1.pt", "step_2.pt"]
+
+
+def test_a_glob_of_folders_and_a_list_named_like_a_checkpoint():
+    Path("best.ckpt.txt").write_text("\n".join(make("seed_1/model.pt", "seed_2/model.pt")))
+    assert averaged("run/seed_*") == averaged("best.ckpt.txt") == {"w": t(0.5)}

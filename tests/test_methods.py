@@ -180,6 +180,8 @@ def test_a_half_written_checkpoint_matters_only_if_chosen(save_run):
     run = save_run(({"model": {"w": t(k)}, "step": 1000 * k} for k in (1, 2, 3, 4)), "run/ckpt_{}.pt")
     os.truncate(run[1], 100)
     assert averaged("run", last=2)["model"]["w"].item() == 3.5
+    assert averaged("run", max_step=1000)["model"]["w"].item() == 1
+    assert averaged("run", min_step=3000)["model"]["w"].item() == 3.5
     with pytest.raises(InputError, match=r"ckpt_2.pt is truncated"):
         distavg.plan("run", last=3)
 

@@ -38,11 +38,23 @@ def test_a_rerun_is_already_done_until_something_changes(save_run, output):
 
 
 @pytest.mark.parametrize(
-    "output", ["run/step_1.pt", "run/step_3.pt", "run/last.pt", "link.pt", "run", ".", "other", "/dev/null"]
+    "output",
+    [
+        "run/step_1.pt",
+        "run/step_3.pt",
+        "run/last.pt",
+        "run/best/model.pt",
+        "link.pt",
+        "run",
+        ".",
+        "other",
+        "/dev/null",
+    ],
 )
 def test_even_force_never_replaces_a_checkpoint_or_a_foreign_folder(save_run, output):
     save_run({"w": t(v)} for v in (1, 2, 3))
     save({"w": t(4)}, "run/last.pt")
+    save({"w": t(4)}, "run/best/model.pt")
     save({"w": t(4)}, "other/a.pt")
     os.symlink("run/step_2.pt", "link.pt")
     before = {path: path.read_bytes() for path in Path().rglob("*.pt")}

@@ -103,3 +103,13 @@ def test_what_parts_cannot_do_is_refused_at_the_split(save_run, options):
     with pytest.raises(distavg.UsageError, match="Parts cannot do"):
         parts.split(save_run(train(2)), "out-{last}.pt" if "last" in options else "out.pt", 2, options)
     assert os.listdir() == ["run"]
+
+
+@pytest.mark.parametrize("options", [{}, {"only": "ema"}])
+def test_parts_with_a_wrapper_and_tensors_in_the_envelope(save_run, options):
+    run = save_run(
+        {"ema": {"initted": t(1), "step": t(v), "ema_model.w": t(v)}, "loss": torch.tensor(float(v))}
+        for v in (1, 2, 6)
+    )
+    whole = {"ema": {"initted": t(1), "step": t(6), "ema_model.w": t(3)}, "loss": 6}
+    assert in_parts(run, **options) == ({"w": t(3)} if options else whole)

@@ -166,7 +166,7 @@ def test_weights_hidden_in_a_nested_pickle_are_refused():
             storage = type("S", (), {"__reduce__": lambda _: (torch.storage._load_from_bytes, (b"",))})()
             return torch._utils._rebuild_tensor_v2, (storage, 0, (1,), (1,), False, {})
 
-    with pytest.raises(InputError, match="'model.hidden' is hidden in a pickle"):
+    with pytest.raises(InputError, match=r"'model.hidden' is hidden in a pickle"):
         distavg.plan([save({"model": {"w": t(1), "hidden": Hidden()}}, "a.pt")])
 
 

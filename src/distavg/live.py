@@ -11,6 +11,8 @@ from distavg.errors import DistavgError, UsageError
 from distavg.formats.script import Contents
 from distavg.options import SWEEPS, Inputs, ModelOptions, Options, PathLike, resolve, values
 from distavg.planning.plan import Target
+from distavg.planning.selection import expand_sweep
+from distavg.storage import paths
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -26,13 +28,10 @@ def average_checkpoints(
     if not output_path:
         return to_memory(job)
     average(checkpoint_paths, output_path, **options)
+    ((saved, _),) = expand_sweep(paths.clean(output_path), job.options)
     # Reading it back costs one more input, and the caller gets exactly what was saved.
-    return to_memory(
-        _single_job(
-            output_path,
-            {"keep_optimizer": True, "section": [] if job.options["only"] else job.options["section"]},
-        )
-    )
+    sections = [] if job.options["only"] else job.options["section"]
+    return to_memory(_single_job([str(saved)], {"keep_optimizer": True, "section": sections}))
 
 
 def load_average(

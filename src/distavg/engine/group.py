@@ -67,9 +67,9 @@ class Group(Team):
         options.reduceOp = dist.ReduceOp.MAX  # type: ignore[assignment]
         self._collective(lambda: self._control.allreduce([both], options))
         reduced = both.cpu().numpy()
-        table.flat = reduced[: table.size]
+        table[:] = reduced[: table.size].reshape(table.shape)
         if maxima is not None and not table[:, 0].any():
-            maxima.flat = reduced[table.size :]
+            maxima[:] = reduced[table.size :].reshape(maxima.shape)
         rows: list[list[int]] = table.tolist()
         return rows
 

@@ -76,7 +76,7 @@ class Dcp(Checkpoint):
             def parse(item: Item) -> Checkpoint:
                 file = self.files[item.file]
                 with parsing(file.path):
-                    if item.start + item.size > file.size:
+                    if not 0 <= item.start <= item.start + item.size <= file.size:
                         raise truncated(file.path)
                     window = Window(file, readers[item.file], item.start, item.size)
                     return torchfile.read_zip(window, Records(), self._numbers[item.file])
@@ -123,7 +123,7 @@ def read(path: str, files: dict[str, File]) -> Dcp:
                 raise FormatError(f"{path} is compressed, so it cannot be streamed. Save it without that.")
             origin = _size(key["offset"]) if key.get("offset") is not None else None
             places[key["fqn"], origin] = Item(
-                where["relative_path"], int(where["offset"]), int(where["length"])
+                str(where["relative_path"]), int(where["offset"]), int(where["length"])
             )
         paths = metadata.get("planner_data") or {}
         checkpoint.nested = bool(paths)

@@ -10,7 +10,7 @@ from natsort import natsorted
 
 from distavg import storage
 from distavg.errors import FormatError, listing
-from distavg.formats import safetensors, singlefile, torchfile
+from distavg.formats import inert, safetensors, singlefile, torchfile
 from distavg.formats.blocks import Checkpoint, Records
 from distavg.formats.script import Contents, Hole, Script
 from distavg.formats.window import parsing
@@ -19,14 +19,15 @@ from distavg.storage import File
 RECORD = "distavg.json"
 STANDARD_WEIGHTS = re.compile(
     r"(model|pytorch_model|adapter_model|diffusion_pytorch_model|pytorch_lora_weights)"
-    r"(\.\w+)?\.(safetensors|bin)(\.index(\.\w+)?\.json)?"
+    r"(\.([a-z_]+|[a-z]{2}\d\d?))?\.(safetensors|bin)(\.index(\.\w+)?\.json)?"
 )
 SHARD = re.compile(r".*-\d{5}-of-\d{5}(\.\w+)+")
 RESUME_STATE = re.compile(
-    r"(optimizer|scheduler|scaler|sampler|dl_state_dict|rng_state|random_states)(_\d+)?\.(pt|pth|bin|pkl)"
+    r"(optim(izer)?|(lr_)?scheduler|scaler|sampler|dl|rng|random)(_states?(_dict)?)?(_\d+)?"
+    r"\.(pt|pth|bin|pkl|safetensors)"
 )
 _INDEX = re.compile(r"(.+)\.(safetensors|bin)\.index(\.\w+)?\.json")
-_OWN_WEIGHTS = re.compile(r"(.+)\.(safetensors|bin|pt|pth|ckpt)|(custom_checkpoint_\d+)\.pkl")
+_OWN_WEIGHTS = re.compile(r"(.+)\.(safetensors|bin|pt|pth|pth\.tar|ckpt)|(custom_checkpoint_\d+)\.pkl")
 _FOREIGN_WEIGHTS = re.compile(r".*\.(h5|msgpack|onnx|onnx_data|gguf|ot|tflite|npz|pb|mlmodel|distcp|pkl)")
 _STANDARD_STEM = re.compile(r"(model|pytorch_model|adapter_model|diffusion_pytorch_model)(?=$|\.)")
 _CONFIGS = ("config.json", "adapter_config.json")
@@ -145,7 +146,10 @@ def _add_component(folder: Folder, component: str, entry: str, files: dict[str, 
             folder.left_out.append(entry)
             return
         single = singlefile.read(files[entry], folder.records)
-        folder.components[component] = Component({entry: single}, single.tree, None)
+        if "param_groups" in (inert.as_dict(single.tree) or ()):
+            folder.resume_files[entry] = files[entry]
+        else:
+            folder.components[component] = Component({entry: single}, single.tree, None)
         return
     index = _read_json(files[entry])
     folder.records.add_file(files[entry])
@@ -173,7 +177,9 @@ def scripts(folder: Folder, contents: Contents) -> dict[str, Script]:
         ]
         chosen = components[max(names, key=len)]
         components, root = {"": Component(chosen.files, contents.tree, chosen.index)}, chosen.folder
-    side_files = folder.side_files | (folder.resume_files if contents.keep_optimizer else {})
+    hidden = [name for name, file in folder.side_files.items() if _hides_weights(name, file)]
+    side_files = {name: file for name, file in folder.side_files.items() if name not in hidden}
+    side_files = side_files | (folder.resume_files if contents.keep_optimizer else {})
     if contents.only is not None:
         others = {component.folder for component in folder.components.values()} - {root}
         side_files = {
@@ -190,12 +196,14 @@ def scripts(folder: Folder, contents: Contents) -> dict[str, Script]:
             entries[component.index[0]] = _index(component, weights)
         else:
             entries |= weights
-    if folder.left_out:
-        contents.notices.append(
-            f"Neither averaged nor copied from {folder.path}: {listing(folder.left_out)}."
-        )
+    if left_out := folder.left_out + hidden:
+        contents.notices.append(f"Neither averaged nor copied from {folder.path}: {listing(left_out)}.")
     files |= entries
     return {name[len(root) :].lstrip("/"): s for name, s in files.items()}
+
+
+def _hides_weights(name: str, file: File) -> bool:
+    return not name.endswith(("training_args.bin", ".json")) and singlefile.is_checkpoint(file)
 
 
 def _side_file(folder: Folder, name: str, contents: Contents) -> Script:

@@ -57,9 +57,10 @@ def read(window: Window, records: Records, file: int) -> Checkpoint:
 def flat_tensors(contents: Contents, path: str) -> dict[str, Any]:
     """The one section that a safetensors file can hold."""
     if len(contents.sections) > 1:
+        names = listing(name or "tensors at the top" for name in contents.sections)
         raise OutputError(
-            f"{path} can hold one section, and the checkpoints have {listing(contents.sections)}. "
-            f"Choose with --only, as in --only {next(iter(contents.sections))}."
+            f"{path} can hold one section, and the checkpoints have {names}. "
+            f"Write a .pt file, or choose one, as in --only {next(filter(None, contents.sections))}."
         )
     if contents.keep_optimizer:
         raise OutputError(f"{path} cannot hold optimizer state. Write a .pt file, or drop --keep-optimizer.")

@@ -16,7 +16,7 @@ from distavg.options import Options, values
 from distavg.planning import rules
 from distavg.planning.matching import Excludes, Matcher, Peer, pair_names, section_for
 from distavg.planning.rules import Rule
-from distavg.planning.sections import Section, dissect, full_name, require_main
+from distavg.planning.sections import Section, dissect, full_name, main_section, require_main
 from distavg.report import Verdict
 
 NO_RESUMING = "Optimizer state was left out. To resume training from the average, pass --keep-optimizer."
@@ -87,8 +87,8 @@ class Blueprint:
                 self.notices.append(NO_RESUMING)
         for section in sections.values():
             if self.base:
-                self._complete(section, self.base)
-            if only is not None:
+                self._complete(section, self.base, sections.get(main_section(sections) or "", section))
+            if only is not None and not is_part:
                 section.values = _bare(section)
         with parsing(self.reference.path):
             tree = self.reference.unpack(self.reference.tree if only is None else sections[only].values)
@@ -131,7 +131,7 @@ class Blueprint:
         if floats := [repr(full_name(section, name)) for name in names if tensors[name].dtype in SUMMABLE]:
             self.notices.append(f"These are no weights, so the reference's are kept: {listing(floats)}.")
 
-    def _complete(self, section: Section, base: Checkpoint) -> None:
+    def _complete(self, section: Section, base: Checkpoint, main: Section) -> None:
         """Fill a section of trainable tensors up from the base, in the base's order."""
         theirs = dissect(base, self.declared).sections
         whole = theirs.get(section.name) or theirs[require_main(theirs, base.path)]
@@ -139,6 +139,14 @@ class Blueprint:
         if holder is None or not section.values.keys() <= holder.keys():
             raise InputError(f"--base completes flat state dicts, and {self.reference.path} holds none.")
         pairs = pair_names(whole.values, section.values)
+        if not pairs and section is not main and not section.tensors.keys() & main.tensors.keys():
+            return  # Another model, such as a discriminator.
+        for name, trained_name in pairs.items():
+            before, after = whole.tensors.get(name), section.tensors.get(trained_name)
+            if before and after and before.stored.shape != after.stored.shape:
+                self.notices.append(
+                    f"{trained_name!r} has another shape in the base. The inputs' is written."
+                )
         if not pairs:
             self.notices.append(f"The inputs share no tensor's name with the base, {base.path}.")
         trained = {whole.tensors[name].stored: own for name, own in pairs.items() if name in whole.tensors}

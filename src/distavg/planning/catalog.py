@@ -139,23 +139,27 @@ def _refuse_unfit(checkpoint: Checkpoint, anatomy: Anatomy) -> None:
         raise InputError(
             f"{path} holds no model tensors. If some have an unusual name, give it with --section PATH."
         )
-    tree = inert.as_dict(checkpoint.tree) or {}
-    part = frameworks.MODEL_PART.fullmatch(paths.name(path))
     for section in anatomy.sections.values():
         shapes = (tensor.stored.shape for name, tensor in section.tensors.items() if name.endswith("weight"))
-        if (part and part[1]) or (next(shapes, None) == (0,) and all(shape == (0,) for shape in shapes)):
+        is_hollow = next(shapes, None) == (0,) and all(shape == (0,) for shape in shapes)
+        if is_hollow or frameworks.ZERO_3.fullmatch(paths.name(path)):
             raise InputError(
                 f"{path} holds DeepSpeed ZeRO-3's empty placeholders, not weights. "
                 "Convert each checkpoint with its zero_to_fp32.py, and average the results."
             )
-    second = paths.join(paths.parent(path), "mp_rank_01_model_states.pt")
-    names = next(iter(anatomy.sections.values())).tensors
-    if (
-        (inert.as_number(tree.get("mp_world_size")) or 1) > 1
-        or (part and (int(part[2]) or storage.look(second)))
-        or next(iter(names)).endswith(("_flat_param", "flat_param"))
-    ):
+    ranks = inert.as_number((inert.as_dict(checkpoint.tree) or {}).get("mp_world_size")) or 1
+    first_name = next(iter(next(iter(anatomy.sections.values())).tensors))
+    if ranks > 1 or first_name.endswith("flat_param") or _is_named_as_shard(path):
         raise InputError(
             f"{path} is one rank's shard of a model. Merge each checkpoint's shards with its framework's "
             "own tool, and average the results."
         )
+
+
+def _is_named_as_shard(path: str) -> bool:
+    """Rank 0's file is a whole model, unless rank 1 has one too."""
+    folder = paths.parent(paths.parent(path))
+    for match in frameworks.MODEL_SHARD.finditer(path, 0 if "?" in path else len(folder)):
+        if int(match[1]) or storage.look(f"{path[: match.end() - 1]}1{path[match.end() :]}"):
+            return True
+    return False

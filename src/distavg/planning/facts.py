@@ -4,7 +4,7 @@ import json
 import math
 import posixpath
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -22,6 +22,7 @@ _STEP = re.compile(
 )
 _EPOCH = re.compile(r"(?<![a-z])(?:epochs?|ep)[-_=]?(\d+)(?!\.?\d)|(\d+)_?epochs?(?![-_=]?\d)")
 _SCORE = re.compile(rf"([A-Za-z][\w/@]*)=(-?(?:{NUMBER}|nan|inf))|([A-Za-z][A-Za-z_]*?)[-_]?(\d+\.\d+)")
+_APART = re.compile(r"(?<![A-Za-z\d])\d")
 _WHOLE = re.compile(r"(?<![\d=])(?<!\d\.)(\d+k?)(?!\.?\d)")
 
 
@@ -31,11 +32,13 @@ class Facts:
     epoch: int | None = None
     scores: dict[str, float] = field(default_factory=dict)
     doubts: list[str] = field(default_factory=list)
+    numbers: list[int] = field(default_factory=list)  # The bare ones in its name, until `settle` picks one.
 
     def fill_from(self, other: "Facts") -> None:
         self.step = other.step if self.step is None else self.step
         self.epoch = other.epoch if self.epoch is None else self.epoch
         self.scores = other.scores | self.scores
+        self.numbers = other.numbers
 
 
 def gather(
@@ -49,7 +52,7 @@ def gather(
                 facts.fill_from(found)
         except InputError as error:
             facts.doubts.append(f"{error} It was not used.")
-    facts.fill_from(from_name(file, facts))
+    facts.fill_from(from_name(file))
     return facts
 
 
@@ -179,29 +182,44 @@ def _whole(match: re.Match[str] | None) -> int | None:
     return int(next(filter(None, match.groups())).replace("k", "000")) if match else None
 
 
-def from_name(file: File, known: Facts | None = None) -> Facts:
-    """A bare number is the step and the epoch, unless `known` shows which of the two it is."""
+def from_name(file: File) -> Facts:
     name = singlefile.SUFFIX.sub("", VERSION.sub("", paths.name(file.path)))
     folder = paths.parent(paths.absolute(file.path))
-    if frameworks.MODEL_PART.fullmatch(paths.name(file.path)) or name.startswith("pytorch_model_fsdp"):
-        name = ""
-    if not re.search(r"\d", name) and frameworks.STEP_FOLDER.fullmatch(paths.name(folder)):
-        name = paths.name(folder)
-    while "=" in name and re.search(r"=.*[A-Za-z]$", paths.name(folder)):  # A metric such as val/acc.
-        name, folder = f"{paths.name(folder)}/{name}", paths.parent(folder)
+    name = re.sub(r"fsdp_\d+", "", frameworks.MODEL_SHARD.sub("", name))
+    if not _APART.search(name) and frameworks.STEP_FOLDER.fullmatch(paths.name(folder)) and "=" not in name:
+        name = f"{paths.name(folder)}/{name}"
+    elif "=" in name:
+        while re.search(r"=.*[A-Za-z]$", paths.name(folder)):  # A metric such as val/acc made a folder.
+            name, folder = f"{paths.name(folder)}/{name}", paths.parent(folder)
     lower = name.lower()
     facts = Facts(_whole(_STEP.search(lower)), _whole(_EPOCH.search(lower)))
     for key, value, other_key, other_value in _SCORE.findall(name):
         if not frameworks.NO_SCORE.fullmatch(key or other_key):
             facts.scores[key or other_key] = float(value or other_value)
-    numbers = list(_WHOLE.finditer(lower))
-    if facts.step is None and facts.epoch is None and numbers:
-        apart = [match for match in numbers if not lower[: match.start()][-1:].isalpha()]
-        number = _whole((apart or numbers)[-1])
-        assert number is not None
-        known = known or Facts()
-        counts_saves = file.is_folder and re.fullmatch(r"checkpoint_\d+", name)  # As accelerate's do.
-        is_epoch = counts_saves or (known.epoch is not None and abs(known.epoch - number) <= 1)
-        facts.step = None if is_epoch else number
-        facts.epoch = None if known.step == number else number
+    if file.is_folder and (saves := re.fullmatch(r"checkpoint_(\d+)", name)):  # accelerate only counts saves.
+        facts.epoch = int(saves[1])
+    if facts.step is None and facts.epoch is None:
+        facts.numbers = [_whole(match) or 0 for match in _WHOLE.finditer(lower)]
     return facts
+
+
+def settle(run: list[Facts], unread: Sequence[Facts] = ()) -> None:
+    """Let a bare number serve as the step and the epoch, unless the checkpoints show which it is.
+
+    Of several in a name, it is the first that varies, and none if that one does not tell all apart.
+    """
+    numbered = [facts for facts in run if facts.numbers]
+    columns = list(zip(*(facts.numbers for facts in numbered), strict=False))
+    varying = [column for column in columns if len(set(column)) > 1]
+    if not columns or (varying and len(set(varying[0])) < len(numbered)):
+        return
+    pairs = list(zip(numbered, varying[0] if varying else columns[-1], strict=True))
+    skipped = set(map(id, unread))
+    is_epoch = all(
+        each.epoch is not None and abs(each.epoch - n) <= 1 for each, n in pairs if id(each) not in skipped
+    )
+    is_epoch &= any(each.epoch is not None for each in numbered)
+    may_be_step = not is_epoch and all(each.step in (None, number) for each, number in pairs)
+    may_be_epoch = is_epoch or all(each.epoch is None and each.step != number for each, number in pairs)
+    for facts, number in pairs:
+        facts.fill_from(Facts(number if may_be_step else None, number if may_be_epoch else None))

@@ -41,7 +41,8 @@ def ordered(candidates: list[Candidate], options: Options, notify: Notify) -> li
         return sorted(candidates, key=_mtime)
     result = None
     if any(each.peek.problem for each in candidates):  # A name and an envelope need not count alike.
-        result = _in_training_order(candidates, [facts.from_name(each.file) for each in candidates])
+        facts.settle(named := [facts.from_name(each.file) for each in candidates])
+        result = _in_training_order(candidates, named)
     result = result or _in_training_order(candidates, [each.peek.facts for each in candidates])
     if result is None and options["order"] == "step":
         raise InputError(
@@ -76,13 +77,16 @@ def narrowed(candidates: list[Candidate], options: Options, notify: Notify) -> l
 
 def _within(candidates: list[Candidate], name: str, bound: int) -> list[Candidate]:
     end, unit = name.split("_")
-    kept = []
-    for each in candidates:
+    sign, kept, is_past = 1 if end == "max" else -1, [], False
+    for each in candidates[::sign]:
         position = _position(each.peek.facts, unit)
         if position is None and not each.peek.problem:
             raise InputError(f"{spelled(name)} needs the {unit} of {each.file.path}, and nothing gives it.")
-        if position is None or (position >= bound if end == "min" else position <= bound):
+        # One that cannot be read is out of bounds if a neighbour that lies before it has reached them.
+        if not is_past if position is None else sign * position <= sign * bound:
             kept.append(each)
+        is_past |= position is not None and sign * position >= sign * bound
+    kept = kept[::sign]
     if not kept:
         positions = [_position(each.peek.facts, unit) or 0 for each in candidates]
         raise NoInputsError(

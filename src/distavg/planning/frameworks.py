@@ -53,7 +53,7 @@ SECTIONS, OPTIMIZERS, STEPS, EPOCHS, SCORES = map(_column, Framework._fields)
 # Keys.
 ENVELOPE = re.compile(
     r"hyper_parameters|callbacks|loops|args|config|cfg|meta|message_hub|train_state|dataloader"
-    r"|.*(scheduler|scaler).*|(.*_)?(rng|random_states?)(_.*)?",
+    r"|.*scheduler.*|(.*_)?(grad|loss)?scalers?(_.*)?|(.*_)?(rng|random_states?)(_.*)?",
     re.IGNORECASE,
 )
 PARAMETER_LIST = re.compile(r"shadow|(?<![a-z])ema|(?<!_packed_)param", re.IGNORECASE)
@@ -67,10 +67,21 @@ HIGHER_IS_BETTER |= {"ssim", "rouge", "fitness", "precision", "recall", "reward"
 VOLATILE_CONFIG = re.compile(r"optimization_step|.*_version|_name_or_path|inference_mode")
 
 # File and folder names.
-SIDE_FILE = re.compile(r".*\.(ya?ml|jsonl?|txt|log|csv|tsv|md|png|jpg|wav|py|sh|out|err|tmp)|events\.out\..*")
-EARLIER_AVERAGE = re.compile(r"(avg|averaged?)(?![a-z])[^=]*|.*\.ave[._].*|.*[-_.]avg([-_]?\d+)?\.[a-z]+")
+SIDE_FILE = re.compile(
+    r".*\.(ya?ml|jsonl?|txt|lst|list|log|csv|tsv|md|png|jpg|wav|py|sh|out|err|tmp|lock|crc|md5|sha\d*)"
+    r"|events\.out\..*"
+)
+EARLIER_AVERAGE = re.compile(  # Without its suffix.
+    r"(avg|averaged?)([-_.]?(\d|last|best|top|model))*|.*\.ave([._].*)?|.*[-_.]avg([-_]?\d+)?"
+)
 RECOVERY = re.compile(r"recovery-.*")
 ALIAS = re.compile(r"last|latest|best|init|final")
-STEP_FOLDER = re.compile(r"((checkpoint|ckpt|(global_)?step|iter(ation)?|epoch)s?[-_]?)?\d+|.*=.*")
-COMPONENT_FOLDER = re.compile(r"(unet|vae|transformer|text_encoder|controlnet|unwrapped_model|ema).*|.*_ema")
-MODEL_PART = re.compile(r"(zero_pp_rank_\d+_)?mp_rank_(\d+)_model_states\.pt")
+NAMED_STEP = re.compile(r"(checkpoint|ckpt|(global_)?step|iter(ation)?|epoch)s?[-_]?\d+")
+STEP_FOLDER = re.compile(rf"{NAMED_STEP.pattern}|\d+|.*=.*")
+COMPONENT_FOLDER = re.compile(
+    r"(unet|vae|transformer|text_encoder|controlnet|unwrapped_model|ema)(_\D+)?|.*_ema"
+)
+ZERO_3 = re.compile(r"zero_pp_rank_\d+_mp_rank_\d+_model_states\.pt")
+MODEL_SHARD = re.compile(
+    r"(?:(?<![a-z])[mtpe]p_?rank_?|consolidated\.|world_size_\d+_rank_)(\d+)(?=\.|_|/|$)"
+)

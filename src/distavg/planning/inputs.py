@@ -6,7 +6,7 @@ from distavg import limits, storage
 from distavg.errors import InputError, MissingFileError, NoInputsError, counted
 from distavg.formats import singlefile
 from distavg.options import Inputs
-from distavg.planning import folders, lists
+from distavg.planning import facts, folders, frameworks, lists
 from distavg.planning.catalog import Catalog
 from distavg.planning.lists import Line
 from distavg.planning.series import Candidate, Found, one_series
@@ -32,9 +32,12 @@ def find_checkpoints(inputs: Inputs, catalog: Catalog) -> Found:
         found.candidates += part.candidates
         found.passed_over += part.passed_over
         found.protected += part.protected
+        found.runs += part.runs
     if len(found.candidates) > limits.CHECKPOINTS:
         raise InputError(f"There are more than the limit of {limits.CHECKPOINTS:,} checkpoints.")
     _refuse_repeats(found.candidates)
+    unread = [each.peek.facts for each in found.candidates if each.peek.problem]
+    facts.settle([each.peek.facts for each in found.candidates], unread)
     return found
 
 
@@ -49,7 +52,8 @@ def _expand(text: str) -> tuple[Line, list[Line] | None]:
 
 
 def _is_list(file: File) -> bool:
-    if file.is_folder or singlefile.SUFFIX.search(paths.name(file.path)):
+    name = paths.name(file.path)
+    if file.is_folder or (singlefile.SUFFIX.search(name) and not frameworks.SIDE_FILE.fullmatch(name)):
         return False
     return not singlefile.is_checkpoint(file)
 
@@ -57,9 +61,12 @@ def _is_list(file: File) -> bool:
 def _checkpoints(line: Line, catalog: Catalog) -> Found:
     file = line.matches[0]
     if line.is_glob:
-        found = one_series(line.matches, line.text, catalog)
+        found = one_series(folders.matches(line.matches), line.text, catalog)
     elif file.is_folder and not folders.is_checkpoint(file, children := storage.children(file.path)):
-        found = one_series(folders.contents(children), line.text, catalog)
+        # The files of one step, such as model.pt and ema.pt, are no soup.
+        is_step = frameworks.NAMED_STEP.fullmatch(paths.name(file.path)) is not None
+        found = one_series(folders.contents(children), line.text, catalog, may_be_soup=not is_step)
+        found.runs.append(file)
     else:
         found = Found([Candidate(file, catalog.peek(file))], [], [file])
     if line.weight is not None and len(found.candidates) > 1:

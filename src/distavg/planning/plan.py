@@ -60,7 +60,7 @@ class Prepared:
 def to_files(contents: Contents, choice: Choice, noted: dict[str, Any], selection: Selection) -> Target:
     path = choice.path or "averaged" + formats.default_suffix(contents.reference)
     force = choice.options["force"]
-    done = guard.is_already_done(path, noted, selection.protected, force)
+    done = guard.is_already_done(path, noted, selection, force)
     return Target(
         path, formats.file_sink(path, contents, noted, force), done, formats.has_envelope(path, contents)
     )

@@ -12,6 +12,7 @@ _QUANTIZED = re.compile(r".*(weight|weight_packed|qzeros|_blocks)")
 _SCALES = ("_scale", "_scale_inv", "_scales", ".scale")
 _SPECTRAL = re.compile(r"(.*\.)?parametrizations\..*\._[uv]")
 _COUNTER = re.compile(r"(.*\.)?(_float_tensor|.*_extra_state)|(en|de)coder\.version")
+_WRAPPER_STATE = ("n_averaged", "updates", "num_updates", "step", "decay")
 _SPECIAL_ENDINGS = ("_u", "_v", "_mask", "step", "initted", "_float_tensor", "_extra_state", "version")
 
 
@@ -74,7 +75,7 @@ def plain_names(names: Collection[str]) -> dict[str, str]:
         plain = {
             old: new.removeprefix("ema_model.") for old, new in plain.items() if new.startswith("ema_model.")
         }
-    while (inner := {old: new for old, new in plain.items() if new != "n_averaged"}) and all(
+    while (inner := {old: new for old, new in plain.items() if new not in _WRAPPER_STATE}) and all(
         new.startswith("module.") for new in inner.values()
     ):
         plain = {old: new.removeprefix("module.") for old, new in inner.items()}

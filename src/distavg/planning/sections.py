@@ -113,7 +113,9 @@ def _looks_like_section(path: Path, value: Any) -> bool:
         key in frameworks.SECTIONS
         or hasattr(value, "_metadata")
         or any(
-            isinstance(name, str) and ("." in name or name in ("weight", "bias")) and _is_weight(child)
+            isinstance(name, str)
+            and ("." in name or (path and name in ("weight", "bias")))
+            and _is_weight(child)
             for name, child in items.items()
         )
     )
@@ -136,10 +138,12 @@ class _Walker:
         before = len(self.sections)
         if _is_module(tree):
             return self._start(tree, path)
-        items = [(key, child) for key, child in inert.children(tree) if not self._is_declared((*path, key))]
+        items = list(inert.children(tree))
         is_flat = type(tree) is not Node or bool(tree.items)
-        is_bare = is_flat and bool(items) and all(inert.as_tensor(child) for _, child in items)
-        is_section = is_bare or _looks_like_section((), tree) or inert.as_tensor(tree) is not None
+        tensors = [inert.as_tensor(tree)] if inert.as_tensor(tree) else [inert.as_tensor(v) for _, v in items]
+        # Bytes alone are an RNG's state.
+        is_bare = all(tensors) and any(tensor and tensor.stored.dtype != "uint8" for tensor in tensors)
+        is_section = (is_bare and (is_flat or inert.as_tensor(tree))) or _looks_like_section((), tree)
         if not is_section:
             self._search(tree, path)
             # Weights beside an epoch or a loss are a section still, if there is no other.

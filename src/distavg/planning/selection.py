@@ -47,6 +47,7 @@ class Selection:
     passed_over: list[PassedOver] = field(default_factory=list)
     notices: list[str] = field(default_factory=list)
     protected: list[File] = field(default_factory=list)
+    runs: list[File] = field(default_factory=list)
     is_part: bool = False  # Of a larger job, whose options may name what these sources lack.
 
     def slices(self, ranks: int) -> list[list[int]]:
@@ -85,6 +86,10 @@ def choose(found: Found, sweep: list[tuple[str | None, Options]], options: Optio
         notices += [f"These inputs are averages themselves: {listing(averages)}."] * (
             len(averages) < len(used)
         )
+    if len(candidates) == 1:
+        notices.append(
+            f"{candidates[0].file.path} is the only checkpoint, so there is nothing to average it with."
+        )
     numbers = {each: number for number, each in enumerate(used)}
     choices = []
     for (path, own), share in zip(sweep, shares, strict=True):
@@ -94,7 +99,7 @@ def choose(found: Found, sweep: list[tuple[str | None, Options]], options: Optio
         PassedOver(each.file.path, "not chosen") for each in candidates if each not in numbers
     ]
     selection = Selection([_source(each, metric) for each in used], choices, None, found.passed_over, notices)
-    selection.protected = found.protected
+    selection.protected, selection.runs = found.protected, found.runs
     if options["base"]:
         add_base(selection, storage.stat(paths.clean(options["base"])))
     return selection

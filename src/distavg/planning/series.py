@@ -4,7 +4,7 @@ import posixpath
 import re
 import shlex
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from natsort import natsorted
 from zlib_ng.zlib_ng import crc32
@@ -14,13 +14,13 @@ from distavg.errors import InputError, NoInputsError, listing
 from distavg.formats import singlefile
 from distavg.formats.blocks import span
 from distavg.formats.dtypes import SIZES
-from distavg.planning import frameworks
+from distavg.planning import facts, frameworks
 from distavg.planning.catalog import Catalog, Index, Peek
-from distavg.planning.facts import NUMBER, VERSION
+from distavg.planning.facts import NUMBER, VERSION, Facts
 from distavg.report import PassedOver
 from distavg.storage import File, paths
 
-_NUMBERS = re.compile(rf"(?<==)-?(?:{NUMBER}|nan|inf)|{NUMBER}")
+_NUMBERS = re.compile(rf"(?<==)-?(?:nan|inf)|(?:(?<=[=_])-)?{NUMBER}")
 _CHUNK_BYTES = 16 << 20
 
 
@@ -36,9 +36,10 @@ class Found:
     candidates: list[Candidate]
     passed_over: list[PassedOver]
     protected: list[File]  # What no output may replace.
+    runs: list[File] = field(default_factory=list)  # The folders that were searched.
 
 
-def one_series(files: list[File], source: str, catalog: Catalog) -> Found:
+def one_series(files: list[File], source: str, catalog: Catalog, may_be_soup: bool = True) -> Found:
     files = natsorted(
         (file for file in files if not frameworks.SIDE_FILE.fullmatch(paths.name(file.path))),
         key=lambda file: singlefile.SUFFIX.sub("", file.path),
@@ -53,7 +54,7 @@ def one_series(files: list[File], source: str, catalog: Catalog) -> Found:
     found = Found([], [], [])
     for each in everything:
         name = paths.name(each.file.path)
-        is_average = each.peek.is_average or frameworks.EARLIER_AVERAGE.fullmatch(name)
+        is_average = each.peek.is_average or is_named_as_average(name)
         if not is_average:
             found.protected.append(each.file)
         if is_average:
@@ -65,6 +66,11 @@ def one_series(files: list[File], source: str, catalog: Catalog) -> Found:
         elif patterns[each] in readable or singlefile.SUFFIX.search(name):
             found.candidates.append(each)
     series = _series(found.candidates, patterns, source)
+    if not (series or may_be_soup) and len(found.candidates) > 1:
+        names = listing(paths.name(each.file.path) for each in found.candidates)
+        raise InputError(
+            f"{source} is one step with several models: {names}. Give the files, or a glob for one."
+        )
     if series:
         for each in found.candidates:
             if patterns[each] != series:
@@ -81,10 +87,15 @@ def one_series(files: list[File], source: str, catalog: Catalog) -> Found:
     return found
 
 
+def is_named_as_average(name: str) -> bool:
+    return frameworks.EARLIER_AVERAGE.fullmatch(singlefile.SUFFIX.sub("", name)) is not None
+
+
 def _series(candidates: list[Candidate], patterns: dict[Candidate, str], source: str) -> str | None:
     sizes = Counter(patterns[each] for each in candidates if "\0" in patterns[each])
     several = [pattern for pattern, size in sizes.items() if size > 1]
-    steps = {each.peek.facts.step for each in candidates if "\0" in patterns[each]}
+    known = [each.peek.facts for each in candidates if "\0" in patterns[each]]
+    steps = {each.numbers[-1] if each.numbers else each.step for each in known}
     if not several and len(sizes) > 1 and len(steps) == 1 and None not in steps:
         several = [pattern for pattern in sizes if re.search(r"[-_]\0(\.[a-z]+)*$", pattern)]
     if len(several) > 1:
@@ -105,18 +116,23 @@ def _glob(member: Candidate, pattern: str) -> str:
 
 def _count_twins_once(found: Found, catalog: Catalog) -> None:
     """Links to one file, and files that are named for one step."""
-    first: dict[str, Candidate] = {}
-    for each in list(found.candidates):
+    first: dict[object, Candidate] = {}
+    named = {each: facts.from_name(each.file) for each in found.candidates}
+    is_run = len({known.step for known in named.values()}) > 1  # Otherwise it may be a soup of one step.
+    for each, known in named.items():
         path = each.file.path
         twin = first.setdefault(paths.identity(path), each)
         if twin is each:
-            twin = first.setdefault("\0" + VERSION.sub("", path), each)
+            step = (paths.parent(path), known.step, known.epoch)
+            twin = first.setdefault(
+                step if is_run and known.step is not None else (VERSION.sub("", path),), each
+            )
         if twin is each or twin.peek.problem or each.peek.problem:
             continue
         if _fingerprint(catalog.index(twin.file)) == _fingerprint(catalog.index(each.file)):
             found.candidates.remove(each)
             found.passed_over.append(PassedOver(path, f"the same as {paths.name(twin.file.path)}"))
-        elif twin.peek.facts.step in (None, each.peek.facts.step):
+        elif twin.peek.facts.step == each.peek.facts.step and known != Facts():
             problem = InputError(
                 f"{twin.file.path} and {path} are named for one step, but their weights differ. "
                 "Do they come from two runs? List the checkpoints that you want."
