@@ -268,3 +268,18 @@ def test_the_kaldi_round_trip():
         == Path("back/convert.kaldi.txt").read_text()
         == Path(text).read_text()
     )
+
+
+def test_load_average_into_the_wrapper_that_saved_the_checkpoints(save_run):
+    from ema_pytorch import EMA
+
+    states = [EMA(nn.Linear(2, 2)).state_dict() for _ in range(2)]
+    assert_is_average(distavg.load_average(EMA(nn.Linear(2, 2)), save_run(states)).state_dict(), states)
+
+
+def test_what_cannot_be_returned_is_refused_before_it_is_saved(save_run):
+    run = save_run(nn.Sequential(nn.Linear(1, 1)) for _ in range(2))
+    with pytest.raises(distavg.InputError, match=r"Sequential, .*Linear"):
+        distavg.average_checkpoints(run, "out.pt")
+    assert os.listdir() == ["run"]
+    assert list(distavg.average_checkpoints(run, "{last}.pt", only="model", last=2)) == ["0.weight", "0.bias"]

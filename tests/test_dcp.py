@@ -25,7 +25,7 @@ def weights(seed):
 def _spread(state, axis, group):
     mesh = DeviceMesh.from_group(group, "cpu")
     return {
-        name: distribute_tensor(v, mesh, [Shard(min(axis, v.ndim - 1))], src_data_rank=None) if v.ndim else v
+        name: distribute_tensor(v, mesh, [Shard(min(axis, v.ndim - 1))]) if v.ndim else v
         for name, v in state.items()
     }
 
@@ -104,13 +104,12 @@ def test_sections_empty_tensors_and_chunks_that_are_not_contiguous():
         dcp.save(
             {"app": {"model": state, "optim": {"state": {"w": t(1)}}}, "step": step},
             checkpoint_id=f"run/{step}",
-            no_dist=True,
         )
     assert "--keep-optimizer" in notices(distavg.average("run", "out"))
     distavg.average("run", "bare", only="app.model")
     nested, bare = ({"w": torch.empty(7, 5), "none": torch.empty(0, 2)} for _ in range(2))
-    dcp.load({"app": {"model": nested}}, checkpoint_id="out", no_dist=True)
-    dcp.load(bare, checkpoint_id="bare", no_dist=True)
+    dcp.load({"app": {"model": nested}}, checkpoint_id="out")
+    dcp.load(bare, checkpoint_id="bare")
     assert_is_average(nested, states)
     assert_is_sum(bare["w"], [state["w"] for state in states])
 

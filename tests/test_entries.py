@@ -448,3 +448,10 @@ def test_base_leaves_another_model_alone(save_run):
     run = save_run({"model": {"a.weight": t(v)}, "disc": {"d.weight": t(v)}} for v in (1, 3))
     result = averaged(run, base=save({"a.weight": t(0), "b.weight": t(7)}, "base.pt"))
     assert result == {"model": {"a.weight": t(2), "b.weight": t(7)}, "disc": {"d.weight": t(2)}}
+
+
+def test_a_section_matches_its_nested_self_and_nothing_else(save_run):
+    run = save_run([{"app": {"model": {"w": t(1)}}}, {"model": {"w": t(3)}}, {"model_ema": {"w": t(5)}}])
+    assert averaged(run[:2]) == {"model": {"w": t(2)}}
+    with pytest.raises(MismatchError, match="none of the sections"):
+        distavg.plan(run, missing="average")

@@ -1,12 +1,15 @@
 """An output is whole or absent, never replaces an input, and says where it came from."""
 
+import fcntl
 import json
 import os
 import pty
 import resource
 import signal
+import struct
 import subprocess
 import sys
+import termios
 import time
 import zipfile
 from pathlib import Path
@@ -48,6 +51,7 @@ def test_a_rerun_is_already_done_until_something_changes(save_run, output):
         "run",
         ".",
         "other",
+        "new/",
         "/dev/null",
     ],
 )
@@ -173,12 +177,8 @@ def test_an_input_that_changes_during_the_run_is_an_error(save_run, slowly, spoi
 
 def test_a_terminal_gets_a_bar_with_a_time_estimate(big_run, slowly):
     ours, theirs = pty.openpty()
-    process = slowly(
-        "run",
-        rate=20,
-        stderr=theirs,
-        env=os.environ | {"COLUMNS": "100", "TQDM_NCOLS": "100", "TQDM_NROWS": "20"},
-    )
+    fcntl.ioctl(theirs, termios.TIOCSWINSZ, struct.pack("4H", 20, 100, 0, 0))
+    process = slowly("run", rate=20, stderr=theirs)
     assert process.wait() == 0
     shown = os.read(ours, 1 << 16).decode()
     assert "/32.0M [00:00<" in shown

@@ -113,7 +113,7 @@ def original(kind):
     if kind == "dcp":
         import torch.distributed.checkpoint as dcp
 
-        dcp.save({"model": state, "step": 3}, checkpoint_id="in", no_dist=True)
+        dcp.save({"model": state, "step": 3}, checkpoint_id="in")
         return "in", Path("in/.metadata")
     if kind == "safetensors":
         return save(state, "in.safetensors"), Path("in.safetensors")

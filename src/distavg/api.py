@@ -1,6 +1,7 @@
 """`average` and `plan`: what the command runs, and what `--dry-run` shows."""
 
 import contextlib
+import os
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
@@ -43,7 +44,7 @@ def plan(inputs: Inputs, output: PathLike | None = None, **options: "Unpack[Opti
 
 
 def make_job(inputs: Inputs, output: PathLike | None, options: Options) -> Job:
-    path = paths.clean(output) if output else None
+    path = paths.clean(output) + "/" * os.fspath(output).endswith("/") if output else None
     return Job(options, lambda catalog: select(inputs, path, options, catalog))
 
 

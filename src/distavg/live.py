@@ -4,15 +4,13 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 import torch
 
-from distavg.api import average, execute, make_job
+from distavg.api import execute, make_job
 from distavg.engine.memory import CheckpointSink, MemorySink, ModuleSink
 from distavg.engine.run import Job
 from distavg.errors import DistavgError, UsageError
 from distavg.formats.script import Contents
 from distavg.options import SWEEPS, Inputs, ModelOptions, Options, PathLike, resolve, values
-from distavg.planning.plan import Target
-from distavg.planning.selection import expand_sweep
-from distavg.storage import paths
+from distavg.planning.plan import Target, to_files
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -27,11 +25,19 @@ def average_checkpoints(
     job = _single_job(checkpoint_paths, options)
     if not output_path:
         return to_memory(job)
-    average(checkpoint_paths, output_path, **options)
-    ((saved, _),) = expand_sweep(paths.clean(output_path), job.options)
+    saved = []
+
+    def destination(contents: Contents, *rest: Any) -> Target:
+        target = to_files(contents, *rest)
+        if target.has_envelope:
+            CheckpointSink(contents)  # What cannot be returned is refused before anything is saved.
+        saved.append(target.path)
+        return target
+
+    execute(make_job(checkpoint_paths, output_path, job.options)._replace(destination=destination))
     # Reading it back costs one more input, and the caller gets exactly what was saved.
     sections = [] if job.options["only"] else job.options["section"]
-    return to_memory(_single_job([str(saved)], {"keep_optimizer": True, "section": sections}))
+    return to_memory(_single_job(saved, {"keep_optimizer": True, "section": sections}))
 
 
 def load_average(

@@ -149,6 +149,8 @@ def resolve(given: Mapping[str, Any]) -> Options:
     for name in ("best", "mode"):
         if options[name] and not options["metric"]:
             raise UsageError(f"{spelled(name)} needs --metric NAME. `distavg inspect` shows the scores.")
+    if options["only"] and options["keep_optimizer"]:
+        raise UsageError("--only writes a bare state dict, which has no place for --keep-optimizer's state.")
     if (options["backend"], options["device"]) in (("gloo", "cuda"), ("nccl", "cpu")):
         raise UsageError("--backend gloo goes with --device cpu, and --backend nccl with --device cuda.")
     return cast(Options, options)
@@ -165,6 +167,7 @@ def _checked(name: str, value: Any) -> Any:
         return [] if flag.many else flag.default
     if not flag.many:
         return _parsed(name, value)
+    value = value.tolist() if hasattr(value, "tolist") else value  # An array or a tensor.
     if isinstance(value, str):
         value = [part.strip() for part in value.split(",")] if flag.many == "commas" else [value]
     texts = [str(item) for item in (value if hasattr(value, "__iter__") else [value])]

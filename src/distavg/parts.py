@@ -9,7 +9,7 @@ import json
 import math
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from distavg import storage
@@ -26,7 +26,7 @@ from distavg.planning import record
 from distavg.planning.catalog import Catalog
 from distavg.planning.plan import Target
 from distavg.planning.selection import Choice, Selection, Source, add_base
-from distavg.report import Plan, Report
+from distavg.report import Member, Plan, Report
 from distavg.storage import File, paths
 
 VERSION = 1
@@ -123,7 +123,9 @@ class _Frozen:
     @classmethod
     def load(cls, folder: PathLike) -> "_Frozen":
         path = paths.clean(folder)
-        fixed = record.parse(storage.read_text(storage.stat(paths.join(path, _PLAN)))) or {}
+        if (file := storage.look(paths.join(path, _PLAN))) is None:
+            raise InputError(f"{path} holds no plan. `distavg split` writes one, and the merge removes it.")
+        fixed = record.parse(storage.read_text(file)) or {}
         if fixed.get("version", VERSION) != VERSION:
             raise InputError(f"The plan in {path} is from a newer distavg. Upgrade, or split again.")
         if fixed.get("digest") != record.digest(
@@ -184,8 +186,8 @@ def run_part(folder: PathLike, index: int, progress: Progress | None = None) -> 
                 tensor, dtype="float64" if tensor.stored.dtype == "float64" else options["accumulate"]
             )
 
-        tree = contents.sections.get("", {}) | {
-            name: values for name, values in contents.sections.items() if name
+        tree = contents.wrapped.get("", {}) | {
+            name: values for name, values in contents.wrapped.items() if name
         }
         script = torchfile.script(tree, wide, json.dumps(frozen.stamp(index)))
         return Target(
@@ -229,7 +231,9 @@ def merge(folder: PathLike, progress: Progress | None = None) -> Report:
     for path in (*(paths.join(frozen.folder, name) for name in (*ours, _PLAN)), frozen.folder):
         with contextlib.suppress(OSError):  # What someone else put there stays.
             storage.remove(path)
-    return report
+    averaged = [each for each in fixed["sources"] if each["coefficient"]]
+    members = [Member(each["path"], each["step"], None, None, each["coefficient"]) for each in averaged]
+    return replace(report, outputs=[replace(report.outputs[0], checkpoints=members)])
 
 
 def _problems(frozen: _Frozen) -> Iterator[str]:

@@ -15,6 +15,11 @@ from distavg.formats.script import Contents
 from distavg.planning import rules
 from distavg.planning.matching import pair_names
 
+_UNCHANGED = (
+    "The model was not changed. If its library renames tensors as it saves them, as PEFT does, "
+    "write the average with distavg.average and load that with the library."
+)
+
 
 class MemorySink:
     """Fills the slots' bytes in turn. `memory` says where, and `filled` hears when one is complete."""
@@ -72,7 +77,9 @@ class ModuleSink(MemorySink):
         self._model = model
         own = model.state_dict(keep_vars=True)
         live = {id(tensor) for tensor in (*model.parameters(), *model.buffers())}
-        offered = _matched(own, contents.tree, contents.reference.path)
+        forms = (contents.tree, *contents.wrapped.values())  # The model may be the wrapper itself.
+        closest = max(forms, key=lambda form: len(pair_names(own, form)))
+        offered = _matched(own, closest, contents.reference.path)
         self._targets: dict[Slot, list[torch.Tensor]] = {}
         others = {}
         for name, value in offered.items():
@@ -136,7 +143,7 @@ def _matched(own: dict[str, Any], offered: dict[str, Any], path: str) -> dict[st
             if not rules.is_optional(name) and shape != tuple(target.shape)
         ]
     if found := [f"{what} {listing(names)}." for what, names in problems.items() if names]:
-        raise MismatchError(" ".join([*found, "The model was not changed."]))
+        raise MismatchError(" ".join([*found, _UNCHANGED]))
     return {name: offered[key] for name, key in pairs.items()}
 
 

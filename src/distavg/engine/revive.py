@@ -62,19 +62,21 @@ def revive(tree: Any, slot_of: Callable[[Tensor], Slot], path: str) -> tuple[Any
         return memory[key].untyped_storage()
 
     allowed = torch.serialization.get_safe_globals()  # Leaving the context forgets all that it was given.
+    extra = [each for each in _also_allowed() if each not in allowed]
     try:
         with (
-            torch.serialization.safe_globals([e for e in _also_allowed() if e not in allowed]),
+            torch.serialization.safe_globals(extra),
             warnings.catch_warnings(),
         ):
             warnings.simplefilter("ignore")
             value = torch.load(io.BytesIO(archive), swap, weights_only=True)
     except pickle.UnpicklingError as error:
-        name = re.search(r"GLOBAL (\S+)|but got <class '(\S+)'>", str(error))
-        what = name[1] or name[2] if name else "an object"
+        with torch.serialization.safe_globals(extra):
+            names = torch.serialization.get_unsafe_globals_in_checkpoint(io.BytesIO(archive))
+        what = ", ".join(sorted(names) or re.findall(r"but got <class '(\S+)'>", str(error))) or "an object"
         raise InputError(
             f"{path} holds {what}, which is not rebuilt unless you allow it. If you trust the file, call "
             f"torch.serialization.add_safe_globals([{what}]) first. "
-            "Or pass only=SECTION for the weights alone."
+            'Or name a section, as in only="model", to get the weights alone.'
         ) from None
     return value, {slot: memory[key] for slot, key in keys.items()}

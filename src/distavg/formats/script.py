@@ -27,6 +27,7 @@ class Contents:
     reference: Checkpoint
     tree: Any
     sections: dict[str, dict[str, Any]]  # Each as a flat state dict.
+    wrapped: dict[str, dict[str, Any]]  # The same, with the wrappers that `only` takes off.
     only: str | None  # The section that `tree` is, if the rest was left out.
     slot: SlotOf
     dtype: str | None
@@ -77,6 +78,7 @@ class FileSink:
         self._path, self._scripts, self._replace = path, scripts, replace
         holes = [item for script in scripts.values() for item in script if isinstance(item, Hole)]
         self.slots = list(dict.fromkeys(hole.slot for hole in holes))
+        self.is_folder = "" not in scripts
         self.size = sum(map(size_of, scripts.values()))
         # A format without ties has a slot's bytes under each name. They are kept aside for the later ones.
         self._repeated = _repeats(holes)

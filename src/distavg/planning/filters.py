@@ -98,7 +98,7 @@ def _within(candidates: list[Candidate], name: str, bound: int) -> list[Candidat
 
 def _check_enough(found: int, wanted: int, option: str, options: Options, notify: Notify) -> None:
     if found < wanted:
-        shortage = f"{option} {wanted} found only {counted(found, 'checkpoint')}."
+        shortage = f"{option} {wanted} found only {counted(found, 'checkpoint')} to choose from."
         if not found or not options["allow_fewer"]:
             raise InputError(shortage + " Pass --allow-fewer to average those." * bool(found))
         notify(shortage)

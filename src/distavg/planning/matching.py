@@ -75,6 +75,13 @@ class Matcher:
                     f"The reference is a bare state dict, so of {peer.path} only {names['']} is used."
                 )
             return names
+        for name in [name for name, match in names.items() if match is None]:  # As `model` is `app.model`.
+            alike = [n for n in theirs if n not in ours and n.rpartition(".")[2] == name.rpartition(".")[2]]
+            names[name] = alike[0] if len(alike) == 1 and ("." in name) != ("." in alike[0]) else None
+        if all(match is None for match in names.values()) and self.missing != "error":
+            raise MismatchError(
+                f"{peer.path} has none of the sections {listing(wanted)} of {self.reference.path}."
+            )
         for name, match in names.items():
             if match is None and not all(self.excluded(name, key) for key in ours[name]):
                 self._lacks(peer.path, f"the section {name!r}", self.reference.path, "Choose one with --only")

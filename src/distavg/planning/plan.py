@@ -1,12 +1,13 @@
 """From a selection and its checkpoints' headers to tasks and sinks."""
 
+import functools
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from distavg import formats
-from distavg.errors import listing, redact
+from distavg.errors import OutputError, listing, redact
 from distavg.formats.blocks import Checkpoint, byte_size
 from distavg.formats.script import Contents, Sink
 from distavg.planning import configs, guard, record
@@ -15,7 +16,8 @@ from distavg.planning.catalog import Catalog, Layout
 from distavg.planning.matching import Peer
 from distavg.planning.selection import Choice, Selection
 from distavg.planning.tasks import Demand, Task, make_tasks
-from distavg.report import Member, Output, PassedOver, Plan
+from distavg.planning.verdicts import verdicts
+from distavg.report import Member, Output, PassedOver, Plan, Verdict
 from distavg.storage import File
 
 
@@ -58,12 +60,13 @@ class Prepared:
 
 
 def to_files(contents: Contents, choice: Choice, noted: dict[str, Any], selection: Selection) -> Target:
-    path = choice.path or "averaged" + formats.default_suffix(contents.reference)
-    force = choice.options["force"]
+    given = choice.path or "averaged" + formats.default_suffix(contents.reference)
+    path, force = given.rstrip("/") or given, choice.options["force"]
     done = guard.is_already_done(path, noted, selection, force)
-    return Target(
-        path, formats.file_sink(path, contents, noted, force), done, formats.has_envelope(path, contents)
-    )
+    sink = formats.file_sink(path, contents, noted, force)
+    if given != path and not sink.is_folder:
+        raise OutputError(f"{given} names a folder, but this average is one file. Give -o the file's name.")
+    return Target(path, sink, done, formats.has_envelope(path, contents))
 
 
 def read_headers(selection: Selection, numbers: Sequence[int], catalog: Catalog) -> dict[int, Header]:
@@ -92,56 +95,38 @@ def prepare(
     layout_of = [numbers.setdefault(headers[source].layout, len(numbers)) for source in range(len(paths))]
     files = [list(headers[source].files) for source in range(len(paths))]
     notices = list(selection.notices)
-    # Outputs with one reference share a blueprint, which is checked against the inputs of them all.
-    blueprints: dict[int, tuple[Blueprint, Contents, list[int]]] = {}
-    for reference in dict.fromkeys(choice.reference for choice in selection.choices):
+    peers = [Peer(headers[source].layout, path) for source, path in enumerate(paths)]
+    base = None if selection.base is None else templates[selection.base]
+
+    @functools.cache
+    def design(reference: int) -> tuple[Blueprint, Contents, list[int]]:
+        """Outputs with one reference share a blueprint, which is checked against the inputs of them all."""
         choices = [choice for choice in selection.choices if choice.reference == reference]
         sources = sorted({source for choice in choices for source in choice.coefficients})
-        peers = {
-            layout_of[source]: Peer(headers[source].layout, paths[source]) for source in reversed(sources)
-        }
-        own = Peer(headers[reference].layout, paths[reference])
-        base = None if selection.base is None else templates[selection.base]
-        blueprint = Blueprint(
-            templates[reference],
-            own,
-            list(peers.values()),
-            base,
-            choices[0].options,
-            catalog.declared,
-            notices,
-        )
-        configs.compare(
-            {paths[s]: headers[s].configs for s in (*sources, reference)}, own.path, notices.append
-        )
-        blueprints[reference] = (blueprint, blueprint.contents(main_only, selection.is_part), list(peers))
+        each_config = {paths[source]: headers[source].configs for source in (*sources, reference)}
+        configs.compare(each_config, paths[reference], notices.append)
+        examples = {layout_of[source]: peers[source] for source in reversed(sources)}
+        inputs = (templates[reference], peers[reference], list(examples.values()), base)
+        blueprint = Blueprint(*inputs, choices[0].options, catalog.declared, notices)
+        return blueprint, blueprint.contents(main_only, selection.is_part), list(examples)
+
     outputs, demands, targets = [], [], []
     for number, choice in enumerate(selection.choices):
-        blueprint, contents, layouts = blueprints[choice.reference]
+        blueprint, contents, layouts = design(choice.reference)
         for names in contents.sections.values():
             configs.check_adapter(names, choice.coefficients, notices.append)
-        target = destination(contents, choice, record.make(choice, selection, files), selection)
-        targets.append(target)
-        verdicts = blueprint.verdicts(contents, target.sink.slots, target.has_envelope)
-        members = [
-            Member(redact(paths[source]), *selection.sources[source][1:], coefficient)
-            for source, coefficient in choice.coefficients.items()
-        ]
-        reference_path = redact(paths[choice.reference])
-        outputs.append(
-            Output(
-                redact(target.path), members, reference_path, verdicts, target.sink.size, target.already_done
-            )
+        targets.append(
+            target := destination(contents, choice, record.make(choice, selection, files), selection)
         )
+        entries = verdicts(blueprint, contents, target.sink.slots, target.has_envelope)
+        outputs.append(_output(target, choice, selection, entries))
         if not target.already_done:
             demands.append(Demand(number, blueprint, layouts, target.sink.slots))
     tasks = make_tasks(demands, selection, layout_of)
-    if mixed := {
-        s.dtype
-        for task in tasks
-        if len({s.dtype for s in task.stored.values()}) > 1
-        for s in task.stored.values()
-    }:
+    if tasks and not any(entry.action == "averaged" for output in outputs for entry in output.entries):
+        notices.append("No tensor is averaged: all of the output is copied.")
+    dtypes = {frozenset([stored.dtype for stored in task.stored.values()]) for task in tasks}
+    if mixed := {dtype for each in dtypes if len(each) > 1 for dtype in each}:
         notices.append(f"The inputs' dtypes differ: {listing(sorted(mixed))}.")
     plan = Plan(
         outputs,
@@ -151,6 +136,15 @@ def prepare(
         sum(output.bytes for output in outputs if not output.already_done),
     )
     return Prepared(Work(tasks, layout_of), targets, plan)
+
+
+def _output(target: Target, choice: Choice, selection: Selection, entries: list[Verdict]) -> Output:
+    members = []
+    for number, coefficient in choice.coefficients.items():
+        file, step, epoch, score = selection.sources[number]
+        members.append(Member(redact(file.path), step, epoch, score, coefficient))
+    reference = redact(selection.sources[choice.reference].file.path)
+    return Output(redact(target.path), members, reference, entries, target.sink.size, target.already_done)
 
 
 def _bytes_to_read(tasks: list[Task], layout_of: list[int]) -> int:

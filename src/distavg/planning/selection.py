@@ -177,16 +177,14 @@ def _coefficients(chosen: list[Candidate], options: Options, notices: list[str])
         return coefficients.power_ema(float(values(options, "sigma_rel")[0]), _steps(chosen, "power-ema"))
     decay = float(values(options, "decay")[0])
     if method == "step-ema":
-        return coefficients.step_ema(decay, _steps(chosen, "step-ema"))
-    if options["warmup"]:
-        result = coefficients.warm_ema(decay, _steps(chosen, "ema --warmup"))
+        result = coefficients.step_ema(decay, _steps(chosen, "step-ema"))
+        advice = "This decay is too slow for the steps that the checkpoints span."
     else:
-        result = coefficients.ema([decay] * (count - 1))
+        steps = _steps(chosen, "ema --warmup") if options["warmup"] else None
+        result = coefficients.warm_ema(decay, steps) if steps else coefficients.ema([decay] * (count - 1))
+        advice = "ema decays once a checkpoint. For a decay per training step, use --method step-ema."
     if result[0] > _DOMINANT:
-        notices.append(
-            f"With --decay {decay:g}, the oldest checkpoint keeps {result[0]:.1%} of the average, since ema "
-            "decays once a checkpoint. For a decay per training step, use --method step-ema."
-        )
+        notices.append(f"With --decay {decay:g}, the oldest checkpoint keeps {result[0]:.1%}. {advice}")
     return result
 
 
