@@ -9,7 +9,7 @@ import time
 import peers
 import torch
 
-import distavg
+from distavg import average_checkpoints, load_average
 
 
 def _model_like(path: str) -> torch.nn.Module:
@@ -29,9 +29,9 @@ def main(call: str, *paths: str) -> None:
     if call == "load_all":
         peers.load_all_mean(list(paths))
     elif model:
-        distavg.load_average(model, paths)
+        load_average(model, paths)
     else:
-        distavg.average_checkpoints(paths)
+        average_checkpoints(paths)
     print(f"seconds {time.perf_counter() - started}")
 
 

@@ -66,13 +66,14 @@ def _peer(setting: Setting, name: str, suffix: str | None = None) -> Entrant:
     return Entrant(_script("peers", name, output, *setting.paths), output)
 
 
-def _bare(setting: Setting) -> Entrant:
+def _bare(setting: Setting, output: str | None = None) -> Entrant:
     """On as many bytes as the weights have, and in NumPy where that has the dtype at speed."""
     _, dtype, kind, _ = setting.inputs
     size = os.path.getsize(setting.paths[0]) // (2 if kind == "training" else 1)
     library = "numpy" if dtype == "float32" else "torch"
     return Entrant(
-        _script("bare", library, dtype, size, setting.scratch / "bare", *setting.paths), is_peer=False
+        _script("bare", library, dtype, size, output or setting.scratch / "bare", *setting.paths),
+        is_peer=False,
     )
 
 
@@ -149,6 +150,7 @@ def calls(name: str) -> Callable[[Setting], dict[str, Entrant]]:
     return lambda s: {
         name: Entrant(_script("calls", name, *s.paths), is_peer=False),
         "load-all": Entrant(_script("calls", "load_all", *s.paths)),
+        "bare loop": _bare(s, "-"),
     }
 
 

@@ -23,6 +23,11 @@ class Tuning(NamedTuple):
     ahead: int  # How many sources a thread has asked for at once.
 
     @property
+    def piece_footprint(self) -> int:
+        """The most of a bucket that one piece may take."""
+        return self.bucket_bytes // 4
+
+    @property
     def most_numbers(self) -> int:
         return self.piece_bytes // 2
 
@@ -112,7 +117,7 @@ def pieces(tasks: Sequence[Task], tuning: Tuning) -> Iterator[Piece]:
         if piece is None:
             piece = Piece(task.recipe)
             room = tuning.piece_bytes // max(2, SIZES[task.recipe.read])
-            room = min(room, tuning.bucket_bytes // 4 // _footprint(task.recipe) // 1024 * 1024)
+            room = min(room, tuning.piece_footprint // _footprint(task.recipe) // 1024 * 1024)
         start, spill = 0, None
         if task.count > room:
             # Whole rows, so that a source in another order can be read as slabs that do not overlap.

@@ -110,7 +110,13 @@ class Group(Team):
 
     def all_reduce(self, sums: Any) -> "Future[None]":
         tensor = sums if torch.is_tensor(sums) else torch.from_numpy(sums)
-        work = self._guarded(lambda: self._data.allreduce([tensor], dist.AllreduceOptions()))
+
+        def start() -> Any:
+            if self.device != "cpu":
+                torch.cuda.set_device(self.device)  # For this thread alone.
+            return self._data.allreduce([tensor], dist.AllreduceOptions())
+
+        work = self._guarded(start)
         return in_thread(lambda: _complete(work, self.device))
 
     def close(self) -> None:

@@ -69,7 +69,7 @@ class Pipeline(contextlib.AbstractContextManager["Pipeline"]):
             if not self._is_fused:
                 return self._summer.add_up(piece, space)
             if not hasattr(self._own, "sums"):
-                self._own.sums = self._arrays.memory(self._tuning.bucket_bytes)
+                self._own.sums = self._arrays.memory(self._tuning.piece_footprint)
             space = Space(space.host, self._own.sums, space.crcs, holds_one_piece=True)
             self._summer.add_up(piece, space)
             return self._summer.finish(piece, space)

@@ -35,7 +35,8 @@ class TorchArrays(threading.local):
     def host(self, size: int) -> memoryview:
         if not self._on_gpu:
             return aligned(size)
-        return torch.empty(size, dtype=torch.uint8, device="cpu", pin_memory=True).numpy().data
+        with torch.cuda.device(self._device):  # Pinning needs a context, and must not make one on GPU 0.
+            return torch.empty(size, dtype=torch.uint8, device="cpu", pin_memory=True).numpy().data
 
     def memory(self, size: int) -> Array:
         if not self._on_gpu:
@@ -58,6 +59,8 @@ class TorchArrays(threading.local):
             total.add_(values, alpha=weight)
 
     def narrow(self, values: Array, out: memoryview, dtype: str) -> None:
+        if self._on_gpu and values.dtype != getattr(torch, dtype):  # Or torch would cast it on the CPU.
+            values = self.view(self._scratch[1], 0, len(values), dtype).copy_(values)
         torch.frombuffer(out, dtype=getattr(torch, dtype)).copy_(values)
 
     def extremes(self, values: Array) -> tuple[float, float]:
