@@ -53,7 +53,8 @@ def stream(selection: Selection, work: Work, sinks: Sequence[Sink], catalog: Cat
     """Fill the sinks, and check that no input changed meanwhile. Only rank 0 gets the whole outcome."""
     names = [redact(source.file.path) for source in selection.sources]
     mine = selection.slices(team.size)[team.rank]
-    tuning = tuning_for(team.device != "cpu", any(map(paths.is_url, names)), team.ranks_here)
+    is_remote = any(map(paths.is_url, names))
+    tuning = tuning_for(team.device != "cpu", is_remote, team.backend != "none", team.ranks_here)
     library = arrays.choose(work.tasks, team.device, tuning.most_numbers, tuning.piece_bytes)
     sampler = sample.Sampler(work.tasks)
     with _Sources(selection, work, catalog) as source, library.session():

@@ -163,14 +163,18 @@ class Reader:
     def __init__(self, file: File) -> None:
         self._file = file
         self._filesystem, self._path = _connect(file.path)
+        self._settings = {}
         if paths.is_http(file.path) and file.size > 1:
             _require_ranges(file)
+            self._settings["read_bufsize"] = (
+                4 << 20
+            )  # By default, aiohttp pauses the socket many times a range.
 
     def read(self, start: int, size: int) -> bytes:
         return _patiently(self._file.path, lambda: self._fetch(start, size)) if size else b""
 
     def _fetch(self, start: int, size: int) -> bytes:
-        data: bytes = self._filesystem.cat_file(self._path, start=start, end=start + size)
+        data: bytes = self._filesystem.cat_file(self._path, start=start, end=start + size, **self._settings)
         if len(data) != size:
             if stat(self._file.path)[1:3] != self._file[1:3]:
                 raise InputError(f"{self._file.path} changed while it was being read.")
