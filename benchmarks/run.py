@@ -93,7 +93,9 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("cases", nargs="*", default=HEADLINE, help=f"all, or any of: {', '.join(known)}")
     parser.add_argument("--repeats", type=int, default=3, help="timed turns; the median counts")
-    parser.add_argument("--folder", help="where the inputs go (up to 12 GB); default: the temporary folder")
+    parser.add_argument(
+        "--folder", help="where the inputs go (12 GB; more for gpu-2.6B); default: the temporary folder"
+    )
     arguments = parser.parse_args()
     names = list(CASES) if arguments.cases == ["all"] else arguments.cases
     os.environ |= {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
