@@ -24,8 +24,18 @@ demo: .venv/demo
 bench: .venv/dev
 	$(BIN)/python benchmarks/run.py $(CASES)
 
-.venv/dev .venv/demo: .venv/%: pyproject.toml
+.venv/torch:
 	test -x $(BIN)/python || $(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet '$(TORCH)'
-	$(BIN)/pip install --quiet --editable '.[$*]'
+	touch $@
+
+.venv/demo: .venv/torch pyproject.toml
+	$(BIN)/pip install --quiet --editable '.[demo]'
+	touch $@
+
+# s3fs needs one exact botocore, and moto takes any boto3. Left to match the two, pip searches for ages.
+.venv/dev: .venv/torch pyproject.toml
+	$(BIN)/pip install --quiet --editable '.[s3]'
+	$(BIN)/pip install --quiet "boto3==$$($(BIN)/python -c 'import botocore; print(botocore.__version__)')"
+	$(BIN)/pip install --quiet --editable '.[dev]'
 	touch $@
