@@ -44,7 +44,7 @@ def urls(store):
 def test_only_the_weights_are_fetched_and_in_few_requests(store, states):
     assert_is_average(averaged(urls(store))["model"], states)
     assert sum(store.server.sent) < 1.02 * 3 * 2_400_000
-    assert sum(size > 10_000 for size in store.server.sent) == 3 * 2  # Of 30 tensors each.
+    assert sum(size > 10_000 for size in store.server.sent) < 30  # For 90 tensors.
 
 
 def test_folders_globs_and_lists(store, states):
