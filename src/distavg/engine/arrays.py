@@ -62,7 +62,7 @@ def choose(tasks: Sequence[Task], device: str, numbers: int, staging: int) -> Ar
         return NumpyArrays(numbers, staging)
     from distavg.engine.torch_arrays import TorchArrays
 
-    return TorchArrays(numbers, staging, device)
+    return TorchArrays(staging, device)
 
 
 def aligned(size: int) -> memoryview:

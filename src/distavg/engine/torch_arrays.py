@@ -15,8 +15,9 @@ from distavg.formats.dtypes import SIZES
 class TorchArrays(threading.local):
     """On a GPU each thread has a stream and a pinned buffer, so one's copies overlap the others' reads."""
 
-    def __init__(self, numbers: int, staging: int, device: str) -> None:
-        self._numbers, self._staging_size = numbers, staging
+    def __init__(self, staging: int, device: str) -> None:
+        self._staging_size = staging
+        self._scratch: dict[int, Array] = {}
         self._device = torch.device(device)
         self._on_gpu = self._device.type == "cuda"
 
@@ -24,9 +25,12 @@ class TorchArrays(threading.local):
     def staging(self) -> memoryview:
         return self.host(self._staging_size)
 
-    @cached_property
-    def _scratch(self) -> tuple[Array, Array]:
-        return self.memory(8 * self._numbers), self.memory(8 * self._numbers)
+    def _copy(self, values: Array, dtype: str, scratch: int) -> Array:
+        """Into scratch space that grows to the size that is needed, since a GPU's is not allocated lazily."""
+        size = len(values) * SIZES[dtype]
+        if scratch not in self._scratch or len(self._scratch[scratch]) < size:
+            self._scratch[scratch] = self.memory(1 << (size - 1).bit_length())
+        return self.view(self._scratch[scratch], 0, len(values), dtype).copy_(values)
 
     @cached_property
     def _stream(self) -> torch.cuda.Stream:
@@ -49,8 +53,8 @@ class TorchArrays(threading.local):
     def widen(self, data: memoryview, dtype: str, wide: str) -> Array:
         values = torch.frombuffer(data, dtype=getattr(torch, dtype))
         if self._on_gpu:
-            values = self.view(self._scratch[1], 0, len(values), dtype).copy_(values)
-        return values if dtype == wide else self.view(self._scratch[0], 0, len(values), wide).copy_(values)
+            values = self._copy(values, dtype, 1)
+        return values if dtype == wide else self._copy(values, wide, 0)
 
     def add(self, total: Array, values: Array, weight: float, is_first: bool) -> None:
         if is_first:
@@ -60,7 +64,7 @@ class TorchArrays(threading.local):
 
     def narrow(self, values: Array, out: memoryview, dtype: str) -> None:
         if self._on_gpu and values.dtype != getattr(torch, dtype):  # Or torch would cast it on the CPU.
-            values = self.view(self._scratch[1], 0, len(values), dtype).copy_(values)
+            values = self._copy(values, dtype, 1)
         torch.frombuffer(out, dtype=getattr(torch, dtype)).copy_(values)
 
     def extremes(self, values: Array) -> tuple[float, float]:
