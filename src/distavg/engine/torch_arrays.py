@@ -1,4 +1,4 @@
-"""The sum's array operations in torch: for GPUs, and for float8."""
+"""The sum's array operations in torch: for GPUs, float8 and very large float16 jobs."""
 
 import contextlib
 import threading
