@@ -5,8 +5,11 @@ inputs.py agree OUTPUT OTHER...
 """
 
 import json
+import os
 import sys
 import warnings
+from concurrent.futures import ProcessPoolExecutor
+from functools import partial
 from pathlib import Path
 
 import peers
@@ -92,35 +95,41 @@ def _save_folder(state: dict[str, torch.Tensor], shapes: Shapes, folder: Path) -
     (folder / "config.json").write_text(json.dumps(config | {"num_hidden_layers": len(names) // 9}))
 
 
-def make(folder: str, model: str, dtype: str, kind: str, count: str) -> None:
+def _make_one(folder: str, model: str, dtype: str, kind: str, step: int) -> None:
+    torch.set_num_threads(1)
     shapes = MODELS[model]()
-    for step in range(1, int(count) + 1):
-        state, path = _state(shapes, getattr(torch, dtype), step), Path(folder, f"step_{step}")
-        if kind == "safetensors":
-            save_file(state, f"{path}.safetensors")
-        elif kind == "folder":
-            _save_folder(state, shapes, path)
-        elif kind == "dcp":
-            import torch.distributed.checkpoint as dcp
+    state, path = _state(shapes, getattr(torch, dtype), step), Path(folder, f"step_{step}")
+    if kind == "safetensors":
+        save_file(state, f"{path}.safetensors")
+    elif kind == "folder":
+        _save_folder(state, shapes, path)
+    elif kind == "dcp":
+        import torch.distributed.checkpoint as dcp
 
-            dcp.save({"model": state}, checkpoint_id=path, no_dist=True)
-        elif kind == "training":
-            moments = {k: {"exp_avg": v * 0.1, "exp_avg_sq": v * v} for k, v in enumerate(state.values())}
-            optimizer = {"state": moments, "param_groups": [{"lr": 1e-3}]}
-            ema = {name: value * 0.99 for name, value in state.items()}
-            torch.save({"model": state, "model_ema": ema, "optimizer": optimizer, "step": step}, f"{path}.pt")
-        else:
-            if kind == "strided" and step % 2:  # Every other checkpoint has its matrices column by column.
-                state = {name: v.T.contiguous().T if v.ndim == 2 else v for name, v in state.items()}
-            if kind == "scored":
-                state = {"model": state, "step": step, "val_loss": (step - 60) ** 2 / 1000}
-            torch.save(state, f"{path}.pt", _use_new_zipfile_serialization=kind != "legacy")
+        dcp.save({"model": state}, checkpoint_id=path, no_dist=True)
+    elif kind == "training":
+        moments = {k: {"exp_avg": v * 0.1, "exp_avg_sq": v * v} for k, v in enumerate(state.values())}
+        optimizer = {"state": moments, "param_groups": [{"lr": 1e-3}]}
+        ema = {name: value * 0.99 for name, value in state.items()}
+        torch.save({"model": state, "model_ema": ema, "optimizer": optimizer, "step": step}, f"{path}.pt")
+    else:
+        if kind == "strided" and step % 2:  # Every other checkpoint has its matrices column by column.
+            state = {name: v.T.contiguous().T if v.ndim == 2 else v for name, v in state.items()}
+        if kind == "scored":
+            state = {"model": state, "step": step, "val_loss": (step - 60) ** 2 / 1000}
+        torch.save(state, f"{path}.pt", _use_new_zipfile_serialization=kind != "legacy")
+
+
+def make(folder: str, model: str, dtype: str, kind: str, count: str) -> None:
+    with ProcessPoolExecutor(min(8, len(os.sched_getaffinity(0)))) as pool:
+        list(pool.map(partial(_make_one, folder, model, dtype, kind), range(1, int(count) + 1)))
 
 
 def agree(output: str, *others: str) -> None:
-    ours = peers.flat(peers.load(output))
+    device = "cuda" if torch.cuda.is_available() else "cpu"
+    ours = peers.flat(peers.load(output, device, mmap=True))
     for other in others:
-        theirs = peers.flat(peers.load(other))
+        theirs = peers.flat(peers.load(other, device, mmap=True))
         for name, found in ours.items():
             expected = theirs[name] if name in theirs else theirs[f"model/{name}"]
             if found.is_floating_point():

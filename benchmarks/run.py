@@ -16,13 +16,42 @@ import tempfile
 import time
 from collections.abc import Iterator
 from pathlib import Path
+from typing import NamedTuple
 
 from cases import CASES, GPU_CASES, HEADLINE, HERE, PYTHON, Case, Setting, free_port
 
 
-def measure(command: list[str]) -> tuple[float, float]:
-    """Seconds (the command's own figure, if it prints one) and the largest process's peak megabytes."""
-    with tempfile.TemporaryFile("w+") as log:
+class Cost(NamedTuple):
+    seconds: float  # The command's own figure, if it prints one.
+    megabytes: float  # The largest process's peak.
+    gpu_mebibytes: int  # The peak on the first GPU, with CUDA's and NCCL's own memory.
+
+
+@contextlib.contextmanager
+def watching_gpu() -> Iterator[list[int]]:
+    """On leaving, the list holds the memory in use at every tenth of a second."""
+    query = [
+        "nvidia-smi",
+        "--id=0",
+        "--query-gpu=memory.used",
+        "--format=csv,noheader,nounits",
+        "-lms",
+        "100",
+    ]
+    used: list[int] = []
+    with subprocess.Popen(query, stdout=subprocess.PIPE) as watcher:
+        try:
+            yield used
+        finally:
+            watcher.terminate()
+            used += map(int, watcher.communicate()[0].split())
+
+
+def measure(command: list[str], on_gpu: bool) -> Cost:
+    with (
+        tempfile.TemporaryFile("w+") as log,
+        watching_gpu() if on_gpu else contextlib.nullcontext([0]) as used,
+    ):
         started = time.perf_counter()
         process = subprocess.Popen(command, stdout=log, stderr=log)
         _, status, usage = os.wait4(process.pid, 0)
@@ -32,7 +61,7 @@ def measure(command: list[str]) -> tuple[float, float]:
     if status:
         raise SystemExit(f"{' '.join(command)} failed:\n{printed}")
     own = re.search(r'^\s*"?seconds"?:? ([\d.]+)', printed, re.MULTILINE)
-    return float(own[1]) if own else seconds, usage.ru_maxrss * 1024 / 1e6
+    return Cost(float(own[1]) if own else seconds, usage.ru_maxrss * 1024 / 1e6, max(used))
 
 
 def set_cache(folder: Path, cold: bool) -> None:
@@ -65,7 +94,7 @@ def run_case(name: str, case: Case, folder: Path, repeats: int) -> None:
     paths = sorted(map(str, folder.iterdir()), key=lambda path: int(re.findall(r"\d+", path)[-1]))
     with serving(folder) if case.served else contextlib.nullcontext("") as url:
         entrants = case.entrants(Setting(case.inputs, paths, scratch, url))
-        results: dict[str, list[tuple[float, float]]] = {label: [] for label in entrants}
+        results: dict[str, list[Cost]] = {label: [] for label in entrants}
         first = next(iter(entrants.values())).output
         for turn in range(repeats + 1):  # The first turn is not timed. It keeps its outputs, to compare them.
             for number, (label, entrant) in enumerate(entrants.items()):
@@ -73,13 +102,16 @@ def run_case(name: str, case: Case, folder: Path, repeats: int) -> None:
                     shutil.rmtree(scratch, ignore_errors=True)
                 scratch.mkdir(exist_ok=True)
                 set_cache(folder, case.cold)
-                results[label].append(measure(entrant.command))
+                results[label].append(measure(entrant.command, name in GPU_CASES))
                 if not turn and number and first and entrant.output:
                     subprocess.run([PYTHON, HERE / "inputs.py", "agree", first, entrant.output], check=True)
     shutil.rmtree(scratch)
-    seconds = {label: statistics.median(s for s, _ in runs[1:] or runs) for label, runs in results.items()}
+    seconds = {
+        label: statistics.median(run.seconds for run in runs[1:] or runs) for label, runs in results.items()
+    }
     cells = [
-        f"{label} {seconds[label]:.2f} s, {max(m for _, m in runs):,.0f} MB"
+        f"{label} {seconds[label]:.2f} s, {max(run.megabytes for run in runs):,.0f} MB"
+        + f", GPU {max(run.gpu_mebibytes for run in runs):,} MiB" * (name in GPU_CASES)
         for label, runs in results.items()
     ]
     ratio = min(seconds[label] for label in entrants if entrants[label].is_peer) / next(
