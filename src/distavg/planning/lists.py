@@ -55,19 +55,21 @@ def read(file: File | None) -> list[Line]:
     beside = paths.parent(file.path) if file and not file.is_stream else None
     where = beside if beside and paths.is_url(beside) else _unquoted(texts[0])
     lines = storage.each(lambda text: find(_unquoted(text), beside), texts, where)
-    numbered = [match for text in texts if (match := _WITH_NUMBER.fullmatch(text))]
-    if len(numbered) == len(texts) and not any(line.matches for line in lines):
-        return storage.each(
-            lambda match: find(_unquoted(match[1]), beside)._replace(weight=float(match[3])), numbered, where
-        )
-    odd = [text for text in texts if not _WITH_NUMBER.fullmatch(text)] or [
-        t for t, line in zip(texts, lines, strict=True) if line.matches
+    # A number at the end of a line is a coefficient only if the whole line names nothing.
+    splits = [
+        None if line.matches else _WITH_NUMBER.fullmatch(text)
+        for text, line in zip(texts, lines, strict=True)
     ]
-    for match in numbered if not all(line.matches for line in lines) else ():
-        if not find(_unquoted(match[0]), beside).matches and find(_unquoted(match[1]), beside).matches:
-            raise InputError(
-                f"{name}: {odd[0]!r} has no coefficient, but {match[0]!r} has. Give all or none."
-            )
+    numbered = list(filter(None, splits))
+    weighted = storage.each(
+        lambda match: find(_unquoted(match[1]), beside)._replace(weight=float(match[3])), numbered, where
+    )
+    if all(splits):
+        return weighted
+    for match, line in zip(numbered, weighted, strict=True):
+        if line.matches:
+            odd = texts[splits.index(None)]
+            raise InputError(f"{name}: {odd!r} has no coefficient, but {match[0]!r} has. Give all or none.")
     return lines
 
 
