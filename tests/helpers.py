@@ -1,5 +1,6 @@
 """What many tests need. Expected values come from torch, in float64."""
 
+import contextlib
 import os
 import re
 import socket
@@ -120,6 +121,28 @@ def torchrun_prefix(ranks):
 def torchrun(ranks, *arguments, **kwargs):
     launch = [*torchrun_prefix(ranks), "-m", "distavg", *map(str, arguments)]
     return subprocess.run(launch, capture_output=True, text=True, timeout=200, **kwargs)
+
+
+@contextlib.contextmanager
+def nodes(count, *arguments, hosts=None):
+    """Ranks without torchrun, which ends all when one ends. NCCL takes each for a host of its own."""
+    world = {"WORLD_SIZE": str(count), "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}
+    processes = [
+        subprocess.Popen(
+            [sys.executable, *map(str, arguments)],
+            env=os.environ | world | {"RANK": str(rank), "NCCL_HOSTID": host},
+            stdout=subprocess.PIPE,
+            stderr=subprocess.PIPE,
+            text=True,
+        )
+        for rank, host in enumerate(hosts or map(str, range(count)))
+    ]
+    try:
+        yield processes
+    finally:
+        for process in processes:
+            process.kill()
+            process.communicate()
 
 
 def leftovers(folder="."):

@@ -4,7 +4,7 @@ import json
 
 import pytest
 import torch
-from helpers import Net, assert_is_average, averaged, load, t, torchrun, train
+from helpers import Net, assert_is_average, averaged, load, nodes, t, torchrun, train
 
 import distavg
 
@@ -58,6 +58,32 @@ def test_torchrun_takes_gpus_only_if_each_rank_has_one(save_run):
         assert done.returncode == 0, done.stderr
         assert json.loads(done.stdout)["backend"] == backend
         assert_is_average(load("averaged.pt")["model"], [load(path)["model"] for path in run])
+
+
+def _report(processes):
+    printed = [process.communicate(timeout=100) for process in processes]
+    assert not any(process.returncode for process in processes), printed
+    return json.loads(printed[0][0])
+
+
+def test_nccl_between_ranks(save_run):
+    """Over many buckets, and with ranks that have nothing to add to one output."""
+    large = [{"w": torch.randn(9000, 9000, device="cuda").bfloat16().cpu()} for _ in range(5)]
+    states = [each["model"] | more for each, more in zip(train(5), large, strict=True)]
+    options = ["--last=2,5", "--method=wma", "--json", "--output={last}.pt"]
+    with nodes(3, "-m", "distavg", *save_run(states), *options) as processes:
+        report = _report(processes)
+    assert (report["backend"], [rank["device"] for rank in report["ranks"]]) == ("nccl", ["cuda:0"] * 3)
+    assert_is_average(load("2.pt"), states[3:], [1 / 3, 2 / 3])
+    assert_is_average(load("5.pt"), states, [k / 15 for k in range(1, 6)])
+    assert torch.equal(load("5.pt")["frozen"], states[0]["frozen"])
+
+
+def test_ranks_that_share_a_gpu_take_their_cpus(save_run):
+    run = save_run({"w": t(v)} for v in (1, 2, 6))
+    with nodes(2, "-m", "distavg", *run, "--json", hosts=["same", "same"]) as processes:
+        assert _report(processes)["backend"] == "gloo"
+    assert load("averaged.pt") == {"w": t(3)}
 
 
 def test_a_training_jobs_nccl_group(save_run):

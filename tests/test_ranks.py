@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from helpers import assert_is_average, free_port, leftovers, load, t, torchrun, train
+from helpers import assert_is_average, free_port, leftovers, load, nodes, t, torchrun, train
 
 import distavg
 
@@ -144,27 +144,25 @@ def test_an_error_is_said_once_and_is_torchruns_root_cause(save_run):
         (0, signal.SIGSTOP, "Rank 0 or its node is gone"),
     ],
 )
-def test_the_others_end_and_say_which_rank_was_lost(save_run, repository, victim, how, words):
-    run = save_run({"w": torch.randn(5_000_000)} for _ in range(3))
-    launch = [sys.executable, repository / "benchmarks" / "capped.py", "3", *run, "--timeout", "3"]
-    world = {"WORLD_SIZE": "3", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}
-    processes = [
-        subprocess.Popen(
-            launch, env=os.environ | world | {"RANK": str(rank)}, stderr=subprocess.PIPE, text=True
-        )
-        for rank in range(3)
-    ]
-    try:
+@pytest.mark.parametrize(
+    ("numbers", "rate", "delay", "timeout"),  # NCCL takes seconds to start, and is to be hit after that.
+    [
+        pytest.param(5_000_000, 3, 0, 3, id="gloo"),
+        pytest.param(10**8, 30, 6, 6, id="nccl", marks=pytest.mark.gpu),
+    ],
+)
+def test_the_others_end_and_say_which_rank_was_lost(
+    save_run, repository, victim, how, words, numbers, rate, delay, timeout
+):
+    run = save_run({"w": torch.full((numbers,), value)} for value in (1.0, 2.0, 4.0))
+    with nodes(3, repository / "benchmarks" / "capped.py", rate, *run, "--timeout", timeout) as processes:
         while not leftovers():
             assert processes[0].poll() is None, processes[0].stderr.read()
             time.sleep(0.05)
+        time.sleep(delay)
         processes[victim].send_signal(how)
         others = [process for rank, process in enumerate(processes) if rank != victim]
         said = "".join(process.communicate(timeout=30)[1] for process in others)
-    finally:
-        for process in processes:
-            process.kill()
-            process.communicate()
     assert all(process.returncode == 1 for process in others)
     assert said.count("distavg: error:") == 1
     assert words in said
@@ -177,6 +175,6 @@ def test_the_launch_scripts(save_run, repository):
     environment = os.environ | {"DISTAVG_PYTHON": sys.executable}
     subprocess.run([repository / "launch" / "local.sh", *run, "-o", "local.pt"], env=environment, check=True)
     launch = [repository / "launch" / "nodes.sh", f"127.0.0.1:{free_port()}", "2"]
-    nodes = [subprocess.Popen([*launch, index, *run, "-o", "nodes.pt"], env=environment) for index in "01"]
-    assert [node.wait(120) for node in nodes] == [0, 0]
+    started = [subprocess.Popen([*launch, index, *run, "-o", "nodes.pt"], env=environment) for index in "01"]
+    assert [node.wait(120) for node in started] == [0, 0]
     assert load("local.pt") == load("nodes.pt") == {"w": t(3)}

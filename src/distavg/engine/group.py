@@ -1,6 +1,7 @@
 """Several ranks, or a real group of one. The only module that imports torch.distributed."""
 
 import concurrent.futures
+import hashlib
 import os
 import pickle
 import time
@@ -186,6 +187,12 @@ def _patience(options: Options) -> timedelta:
     return timedelta(seconds=max(options["timeout"] + 30, _SHORTEST_JOIN_SECONDS))
 
 
+def _identity(gpu: str) -> int:
+    """Equal for the ranks that share a GPU, which NCCL refuses unless it is told that their hosts differ."""
+    name = f"{torch.cuda.get_device_properties(gpu).uuid} {os.environ.get('NCCL_HOSTID')}"
+    return int.from_bytes(hashlib.sha256(name.encode()).digest()[:7], "big")
+
+
 def _connect(store: Any, rank: int, size: int, gpu: str | None, options: Options) -> Group:
     gloo: Any = dist.ProcessGroupGloo
     if size == 1 or (
@@ -197,7 +204,8 @@ def _connect(store: Any, rank: int, size: int, gpu: str | None, options: Options
     else:
         control = gloo(dist.PrefixStore("gloo", store), rank, size, _patience(options))
     group = Group(control, control, "cpu", options["timeout"])
-    without = [rank for rank, (has,) in enumerate(group._table([gpu is not None])) if not has]
+    gpus = [each for (each,) in group._table([_identity(gpu) if gpu else 0])]
+    without = [rank for rank, each in enumerate(gpus) if not each or gpus.index(each) < rank]
     if without and wants_gpu(options):
         raise UsageError(
             f"Rank {without[0]} has no GPU of its own. Start one rank a GPU, or drop --device cuda."
