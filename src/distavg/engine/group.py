@@ -101,6 +101,7 @@ class Group(Team):
     def share(self, value: T | None) -> T:
         return cast(T, self._broadcast(value, 0) if self.size > 1 else value)
 
+    @torch.inference_mode(False)  # The caller's mode would make buffers that no other thread may fill.
     def gather(self, value: T) -> list[T]:
         tensor = self._padded(value, self.rank != 0)
         received = [] if self.rank else [[torch.empty_like(tensor) for _ in range(self.size)]]
@@ -132,7 +133,9 @@ def _complete(work: Any, device: str) -> None:
         work.wait()
         return
     # NCCL's wait only makes a stream wait. On the default one, it would hold up the next all-reduce.
-    with torch.cuda.device(device), torch.cuda.stream(stream := torch.cuda.Stream()):  # type: ignore[no-untyped-call]
+    # Streams come from a pool for each priority, so this one is never a reader's either.
+    stream = torch.cuda.Stream(device, priority=-1)  # type: ignore[no-untyped-call]
+    with torch.cuda.device(device), torch.cuda.stream(stream):
         work.wait()
         stream.synchronize()
 
