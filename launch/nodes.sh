@@ -14,5 +14,8 @@ fi
 python=${DISTAVG_PYTHON:-python3}
 ranks=${DISTAVG_RANKS:-$("$python" -c 'import torch; print(torch.cuda.device_count() or 1)')}
 
+# torchrun takes $ for the start of a macro, and $$ for a plain $.
+arguments=("${@//\$/\$\$}")
+
 exec "$python" -m torch.distributed.run --master-addr="${1%:*}" --master-port="${1##*:}" \
-    --nnodes="$2" --node-rank="$3" --nproc-per-node="$ranks" -m distavg "${@:4}"
+    --nnodes="$2" --node-rank="$3" --nproc-per-node="$ranks" -m distavg "${arguments[@]:3}"

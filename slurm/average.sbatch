@@ -21,6 +21,9 @@ on_each_node='
     ranks=${DISTAVG_RANKS:-$("$DISTAVG_PYTHON" -c "import torch; print(torch.cuda.device_count() or 1)")}
     exec "$DISTAVG_PYTHON" -m torch.distributed.run --node-rank="$SLURM_NODEID" --nproc-per-node="$ranks" "$@"'
 
+# torchrun takes $ for the start of a macro, and $$ for a plain $.
+arguments=("${@//\$/\$\$}")
+
 exec srun --kill-on-bad-exit=1 --ntasks-per-node=1 --cpus-per-task="${SLURM_CPUS_PER_TASK:-1}" \
     bash -c "$on_each_node" distavg --nnodes="$SLURM_JOB_NUM_NODES" \
-    --master-addr="${hosts%%$'\n'*}" --master-port=$((20000 + SLURM_JOB_ID % 10000)) -m distavg "$@"
+    --master-addr="${hosts%%$'\n'*}" --master-port=$((20000 + SLURM_JOB_ID % 10000)) -m distavg "${arguments[@]}"

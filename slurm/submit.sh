@@ -23,24 +23,29 @@ submit() {
 }
 
 submit_parts() {
-    local printed plan array after=()
+    local printed folder pending array after=()
     printed=$("$python" -m distavg split --parts "$@")
-    [[ -n $printed ]] || return 0 # The output is already done.
-    mapfile -t plan <<<"$printed"
-    if [[ -n ${plan[1]:-} ]]; then
+    if ! [[ $printed =~ ^(.*\.parts)[[:space:]]?([0-9,]*)$ ]]; then
+        printf '%s' "${printed:+$printed$'\n'}" # The output is already done, or this is the help.
+        return
+    fi
+    folder=${BASH_REMATCH[1]} pending=${BASH_REMATCH[2]}
+    if [[ -n $pending ]]; then
         # shellcheck disable=SC2016
-        array=$(printf 'exec %q -m distavg part %q "$SLURM_ARRAY_TASK_ID"\n' "$python" "${plan[0]}" |
-            submit --array="${plan[1]}")
+        array=$(printf 'exec %q -m distavg part %q "$SLURM_ARRAY_TASK_ID"\n' "$python" "$folder" |
+            submit --array="$pending")
         after=(--dependency="afterok:$array" --kill-on-invalid-dep=yes)
     fi
-    printf 'exec %q -m distavg merge %q\n' "$python" "${plan[0]}" | submit ${after[@]+"${after[@]}"}
+    printf 'exec %q -m distavg merge %q\n' "$python" "$folder" | submit ${after[@]+"${after[@]}"}
 }
 
 submit_jobs() {
     local branches
     # Lines are split as a shell would split them, but nothing in them is expanded or run.
     branches=$("$python" - "$1" "$python" <<'PYTHON'
-import shlex, sys
+import re, shlex, sys
+# shlex's own comments would also start in the middle of a word.
+before_comment = re.compile(r"""(?:\\.|'[^']*'|"(?:\\.|[^"\\])*"|(?!\s#).)*""")
 path, python = sys.argv[1:]
 try:
     with open(path, encoding="utf-8-sig") as file:
@@ -48,7 +53,8 @@ try:
     if not lines:
         raise ValueError("it has no lines of arguments")
     for index, line in enumerate(lines):
-        print(f"{index}) exec {shlex.join([python, '-m', 'distavg', *shlex.split(line)])} ;;")
+        arguments = shlex.split(before_comment.match(line)[0])
+        print(f"{index}) exec {shlex.join([python, '-m', 'distavg', *arguments])} ;;")
 except (OSError, ValueError) as error:
     sys.exit(f"submit.sh: {path}: {error}" + (f", in: {line}" if "line" in dir() else ""))
 PYTHON

@@ -34,6 +34,12 @@ def load(path, **kwargs):
     return torch.load(path, **{"weights_only": True} | kwargs)
 
 
+def corrupt(path):
+    data = bytearray(Path(path).read_bytes())
+    data[len(data) // 2] ^= 1
+    Path(path).write_bytes(data)
+
+
 def averaged(inputs, output="out.pt", **options):
     distavg.average(inputs, output, force=True, **options)
     return load(output)

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from helpers import Net, assert_is_average, averaged, command, load, save, t, train
+from helpers import Net, assert_is_average, averaged, command, corrupt, load, notices, save, t, train
 
 import distavg
 from distavg import parts
@@ -64,9 +64,89 @@ def test_finished_parts_are_not_redone(save_run):
     parts.run_part(folder, 1)
     assert parts.split(run, "out.pt", 3, {}).pending == [0, 2]
     assert parts.run_part(folder, 1).ranks[0].bytes_read == 0
-    assert parts.split(run, "out.pt", 3, {"method": "wma"}).pending == [0, 1, 2]
     assert_is_average(in_parts(run, "out.pt")["model"], [load(path)["model"] for path in run])
     assert parts.split(run, "out.pt", 3, {}).pending is None
+
+
+def test_mending_one_input_costs_one_part(save_run):
+    run = save_run({"w": t(v)} for v in (torch.nan, 2, 6))
+    folder = parts.split(run, "out.pt", 3, {}).folder
+    for index in range(3):
+        parts.run_part(folder, index)
+    with pytest.raises(distavg.InputError, match=r"part 0 \(of \S+step_1.pt\): 'w' holds a NaN"):
+        parts.merge(folder)
+    save({"w": t(1)}, run[0])
+    again = parts.split(run, "out.pt", 3, {})
+    assert again.pending == [0]
+    assert "Finished parts that still fit: 2." in notices(again.plan)
+    assert in_parts(run, "out.pt") == {"w": t(3)}
+
+
+def test_a_damaged_part_is_made_again(save_run):
+    run = save_run({"w": torch.full((9000,), v)} for v in (1.0, 3.0))
+    folder = parts.split(run, "out.pt", 2, {}).folder
+    for index in range(2):
+        parts.run_part(folder, index)
+    corrupt(f"{folder}/part-0.pt")
+    with pytest.raises(distavg.FormatError, match=r"part-0.pt was damaged, and is removed"):
+        parts.merge(folder)
+    assert parts.split(run, "out.pt", 2, {}).pending == [0]
+    assert (in_parts(run, "out.pt", 2)["w"] == 2).all()
+
+
+def test_another_average_takes_over_a_plan_only_by_force(save_run):
+    run = save_run({"w": t(v)} for v in (1, 2, 6))
+    parts.run_part(parts.split(run, "out.pt", 2, {}).folder, 0)
+    for inputs, options in ((run[1:], {}), (run, {"last": 2})):
+        with pytest.raises(distavg.OutputError, match="the plan of another average"):
+            parts.split(inputs, "out.pt", 2, options)
+    assert in_parts(run, "out.pt", 2, last=2, force=True) == {"w": t(4)}
+
+
+@pytest.mark.parametrize("name", ["plan.json", "part-7.pt"])
+def test_files_of_the_users_in_the_parts_folder_are_never_replaced(save_run, name):
+    theirs = Path("out.pt.parts", name)
+    theirs.parent.mkdir()
+    theirs.write_text('{"mine": 1}')
+    with pytest.raises(distavg.OutputError, match="belongs to no plan"):
+        parts.split(save_run(train(2)), "out.pt", 2, {"force": True})
+    assert theirs.read_text() == '{"mine": 1}'
+
+
+def test_inputs_in_the_parts_folder_are_never_replaced(save_run):
+    folder = parts.split(save_run(train(2)), "out.pt", 2, {}).folder
+    inputs = [parts.run_part(folder, index).outputs[0].path for index in range(2)]
+    with pytest.raises(distavg.OutputError, match="holds the input"):
+        parts.split(inputs, "out.pt", 1, {"force": True})
+
+
+def test_what_takes_the_outputs_name_after_the_split(save_run):
+    save_run({"w": t(v)} for v in (1, 3))
+    for output in ("run/step_9.pt", "out.pt"):
+        parts.run_part(parts.split(["run"], output, 1, {}).folder, 0)
+    for output in ("run/step_9.pt", "out.pt"):
+        save({"w": t(9)}, output)
+    assert "never replaced" in command("merge", "run/step_9.pt.parts", "--force").stderr
+    assert "Pass --force" in command("merge", "out.pt.parts").stderr
+    assert load("run/step_9.pt") == load("out.pt") == {"w": t(9)}
+    assert command("merge", "out.pt.parts", "--force").returncode == 0
+    assert load("out.pt") == {"w": t(2)}
+
+
+def test_among_ranks_each_does_its_part_and_the_first_does_the_rest(save_run):
+    def as_rank(rank, *arguments):
+        world = {"RANK": str(rank), "WORLD_SIZE": "2", "MASTER_ADDR": "127.0.0.1"}
+        return command(*arguments, env=os.environ | world, check=True).stdout
+
+    run = save_run({"w": t(v)} for v in (1, 3))
+    assert [bool(as_rank(rank, "split", *run, "--parts=2", "-o", "out.pt")) for rank in (1, 0)] == [
+        False,
+        True,
+    ]
+    for rank in (1, 0):
+        assert as_rank(rank, "part", "out.pt.parts", rank) == f"out.pt.parts/part-{rank}.pt\n"
+    assert [bool(as_rank(rank, "merge", "out.pt.parts")) for rank in (1, 0)] == [False, True]
+    assert load("out.pt") == {"w": t(2)}
 
 
 def test_the_merge_refuses_parts_that_are_missing_doubled_or_foreign(save_run):
@@ -91,7 +171,7 @@ def test_an_input_or_a_plan_that_changed_is_refused(save_run):
     run = save_run({"w": t(v)} for v in (1, 3))
     plan = Path(parts.split(run, "out.pt", 2, {}).folder, "plan.json")
     save({"w": t(2), "more": 1}, run[0])
-    with pytest.raises(distavg.InputError, match=r"step_1.pt changed"):
+    with pytest.raises(distavg.InputError, match=r"step_1.pt changed after the split"):
         parts.run_part(plan.parent, 0)
     plan.write_text(json.dumps(json.loads(plan.read_text()) | {"slices": [[0], [0]]}))
     with pytest.raises(distavg.InputError, match="damaged or was edited"):

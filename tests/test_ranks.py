@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from helpers import assert_is_average, free_port, leftovers, load, nodes, t, torchrun, train
+from helpers import assert_is_average, corrupt, free_port, leftovers, load, nodes, t, torchrun, train
 
 import distavg
 
@@ -56,10 +56,10 @@ def test_many_buckets_and_a_sweep_with_several_references(ranks, save_run):
     assert sum(rank.bytes_read for rank in report.ranks) == 5 * (12_000_000 + 72) + 2 * 8
 
 
-def _corrupt(path):
-    data = bytearray(Path(path).read_bytes())
-    data[len(data) // 2] ^= 1
-    Path(path).write_bytes(data)
+def test_under_inference_mode(save_run):
+    with torch.inference_mode():
+        distavg.average(save_run({"w": t(v)} for v in (1, 3)), "out.pt", backend="gloo")
+    assert load("out.pt") == {"w": t(2)}
 
 
 def _world_still_works(*, group):
@@ -72,7 +72,7 @@ def _world_still_works(*, group):
     ("spoil", "message"),
     [
         (os.remove, "No such file"),
-        (_corrupt, "fail their CRC"),
+        (corrupt, "fail their CRC"),
         (lambda path: Path(path).write_text("hello"), "not a checkpoint"),
         (lambda path: torch.save({"w": torch.ones(3)}, path), "has shape [3]"),
         (lambda path: torch.save({"v": torch.ones(9000)}, path), "lacks 'w'"),
@@ -123,7 +123,7 @@ def test_the_headline_command_works_as_typed(save_run):
 
 def test_an_error_is_said_once_and_is_torchruns_root_cause(save_run):
     run = save_run({"w": torch.randn(9000)} for _ in range(3))
-    _corrupt(run[0])
+    corrupt(run[0])
     done = torchrun(
         3, "-", "--min-step=0", "--max-step=9", "--mode=min", "--no-normalize", "--last=0", input=""
     )
@@ -171,7 +171,7 @@ def test_the_others_end_and_say_which_rank_was_lost(
 
 
 def test_the_launch_scripts(save_run, repository):
-    run = save_run(({"w": t(v)} for v in (1, 2, 6)), "my run/$(x) {}.pt")
+    run = save_run(({"w": t(v)} for v in (1, 2, 6)), "my run/$(x) $$ $local_rank {}.pt")
     environment = os.environ | {"DISTAVG_PYTHON": sys.executable}
     subprocess.run([repository / "launch" / "local.sh", *run, "-o", "local.pt"], env=environment, check=True)
     launch = [repository / "launch" / "nodes.sh", f"127.0.0.1:{free_port()}", "2"]

@@ -11,7 +11,7 @@ from helpers import averaged, example_files, examples, load, train
 
 pytestmark = pytest.mark.slurm
 METHODS = {"mean": {}, "ema": {"method": "ema", "decay": 0.8}}
-FOLDER = 'it\'s a "run" $(touch pwned)'
+FOLDER = 'it\'s a "run" $(touch pwned) $$ #1'
 
 
 @pytest.fixture(scope="module")
@@ -71,7 +71,11 @@ def test_parts(cluster, repository, run, method):
 
 
 def test_jobs(cluster, repository, run):
-    lines = ["\ufeff# Two averages", "", *(shlex.join(arguments(method)) for method in METHODS)]
+    lines = [
+        "\ufeff# Two averages",
+        "",
+        *(shlex.join(arguments(method)) + "  # It's one" for method in METHODS),
+    ]
     Path("jobs.txt").write_bytes("\r\n".join(lines).encode())
     cluster.run(repository / "slurm" / "submit.sh", "--jobs", "jobs.txt")
     os.remove("jobs.txt")
@@ -113,6 +117,7 @@ def test_a_bad_job_is_refused_at_submission(cluster, repository, run):
         done = cluster.run(repository / "slurm" / "submit.sh", *given, check=False)
         assert done.returncode
         assert words in done.stderr
+    assert "Usage:" in cluster.run(repository / "slurm" / "submit.sh", "--parts", 3, "--help").stdout
     assert cluster.run("squeue", "--noheader").stdout == ""
 
 

@@ -4,11 +4,8 @@ A part is the ordinary average of its slice, kept in the sum's dtype. The merge 
 with the parts' shares for coefficients and the real reference for the structure.
 """
 
-import contextlib
 import json
-import math
-import re
-from collections.abc import Iterator
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -16,22 +13,19 @@ from distavg import storage
 from distavg.api import execute, make_job
 from distavg.engine.run import Job, Progress, prepare
 from distavg.engine.team import Team
-from distavg.errors import InputError, UsageError, listing, redact
+from distavg.errors import FormatError, InputError, UsageError, listing, redact
 from distavg.formats import torchfile
 from distavg.formats.blocks import Slot, Tensor
-from distavg.formats.script import Contents, FileSink, write_file
-from distavg.options import Inputs, Options, PathLike, RunOptions, resolve
+from distavg.formats.script import Contents, FileSink
+from distavg.options import Options, PathLike, resolve
+from distavg.planning import guard
 from distavg.planning import plan as planning
-from distavg.planning import record
 from distavg.planning.catalog import Catalog
+from distavg.planning.frozen import Frozen
 from distavg.planning.plan import Target
 from distavg.planning.selection import Choice, Selection, Source, add_base
 from distavg.report import Member, Plan, Report
 from distavg.storage import File, paths
-
-VERSION = 1
-_PLAN = "plan.json"
-_PART = re.compile(r"part-\d+\.pt")
 
 
 @dataclass(frozen=True)
@@ -42,14 +36,14 @@ class Split:
     plan: Plan
 
 
-def split(inputs: Inputs, output: PathLike | None, parts: int, given: Options) -> Split:
-    """Check the job and write its plan beside the output. Parts of the very same plan are kept."""
+def split(inputs: Sequence[str], output: PathLike | None, parts: int, given: Options) -> Split:
+    """Check the job and write its plan beside the output. Finished parts that still fit it are kept."""
     job = make_job(inputs, output, options := resolve(given))
     if options["missing"] == "average":
         raise UsageError(
             "Parts cannot do --missing average: a part's share would differ from tensor to tensor."
         )
-    records: list[dict[str, Any]] = []
+    fields: dict[str, Any] = {"inputs": [redact(paths.absolute(paths.clean(each))) for each in inputs]}
 
     def destination(
         contents: Contents, choice: Choice, noted: dict[str, Any], selection: Selection
@@ -60,7 +54,7 @@ def split(inputs: Inputs, output: PathLike | None, parts: int, given: Options) -
             raise UsageError(
                 "Parts cannot do negative coefficients: a part's share could be 0. Run it as one job."
             )
-        records.append(noted | {"sections": [name for name in contents.sections if name]})
+        fields.update(record=noted, sections=[name for name in contents.sections if name])
         return planning.to_files(contents, choice, noted, selection)
 
     catalog = Catalog(options)
@@ -68,119 +62,59 @@ def split(inputs: Inputs, output: PathLike | None, parts: int, given: Options) -
         job._replace(destination=destination), Team("cpu", options["timeout"]), catalog
     )
     assert prepared
-    target = paths.absolute(prepared.targets[0].path)
+    target, plan = paths.absolute(prepared.targets[0].path), prepared.plan
     if any(redact(path) != path for path in (target, *(source.file.path for source in selection.sources))):
         raise UsageError(
             "A plan is a file, so its URLs cannot carry credentials. Put them in fsspec's configuration."
         )
+    frozen = Frozen.of({"output": target, **fields, **_slices(selection, parts, catalog)}, options)
+    if prepared.targets[0].already_done:
+        return Split(frozen.folder, len(frozen.parts), None, plan)
+    guard.check_apart(frozen.folder, selection.protected)
+    is_new = frozen.save()
+    pending = [index for index in frozen.parts if not frozen.has_part(index)]
+    if is_new:
+        kept = len(frozen.parts) - len(pending)
+        notice = (
+            f"This plan replaces a different one in {frozen.folder}. Finished parts that still fit: {kept}."
+        )
+        plan = replace(plan, notices=[*plan.notices, notice])
+    return Split(frozen.folder, len(frozen.parts), pending, plan)
+
+
+def _slices(selection: Selection, parts: int, catalog: Catalog) -> dict[str, Any]:
     coefficients = selection.choices[0].coefficients
-    count = min(parts, len(coefficients))
     sources = [
         {
-            "path": paths.absolute(source.file.path),
-            "step": source.step,
+            "path": paths.absolute(file.path),
+            "step": step,
             "coefficient": coefficients.get(number),
+            "files": [[paths.absolute(f.path), f.size, f.version] for f in catalog.index(file).records.files],
         }
-        | {
-            "files": [
-                [paths.absolute(f.path), f.size, f.version] for f in catalog.index(source.file).records.files
-            ]
-        }
-        for number, source in enumerate(selection.sources)
+        for number, (file, step, *_) in enumerate(selection.sources)
     ]
-    fixed = {
-        "version": VERSION,
-        "output": target,
-        "sections": records[0].pop("sections"),
-        "record": records[0],
-        "options": {name: value for name, value in options.items() if name not in RunOptions.__annotations__},
+    total, count = len(coefficients), min(parts, len(coefficients))
+    return {
+        "runs": [paths.absolute(run.path) for run in selection.runs],
         "sources": sources,
-        "slices": [
-            list(range(len(coefficients)))[
-                len(coefficients) * k // count : len(coefficients) * (k + 1) // count
-            ]
-            for k in range(count)
-        ],
+        "slices": [list(range(total * k // count, total * (k + 1) // count)) for k in range(count)],
     }
-    fixed |= {
-        "digest": record.digest(fixed),
-        "run": {name: given.get(name) for name in RunOptions.__annotations__},
-    }
-    frozen = _Frozen(target + ".parts", fixed)
-    if prepared.targets[0].already_done:
-        return Split(frozen.folder, count, None, prepared.plan)
-    write_file(paths.join(frozen.folder, _PLAN), json.dumps(fixed, indent=1).encode())
-    return Split(frozen.folder, count, [k for k in range(count) if not frozen.has_part(k)], prepared.plan)
-
-
-@dataclass(frozen=True)
-class _Frozen:
-    """A plan as `split` wrote it."""
-
-    folder: str
-    fixed: dict[str, Any]
-
-    @classmethod
-    def load(cls, folder: PathLike) -> "_Frozen":
-        path = paths.clean(folder)
-        if (file := storage.look(paths.join(path, _PLAN))) is None:
-            raise InputError(f"{path} holds no plan. `distavg split` writes one, and the merge removes it.")
-        fixed = record.parse(storage.read_text(file)) or {}
-        if fixed.get("version", VERSION) != VERSION:
-            raise InputError(f"The plan in {path} is from a newer distavg. Upgrade, or split again.")
-        if fixed.get("digest") != record.digest(
-            {k: v for k, v in fixed.items() if k not in ("digest", "run")}
-        ):
-            raise InputError(f"The plan in {path} is damaged or was edited. Split again.")
-        return cls(path, fixed)
-
-    def options(self, **changes: Any) -> Options:
-        return resolve(self.fixed["options"] | self.fixed["run"] | changes)
-
-    def part_path(self, index: int) -> str:
-        return paths.join(self.folder, f"part-{index}.pt")
-
-    def share(self, index: int) -> float:
-        return math.fsum(
-            self.fixed["sources"][number]["coefficient"] for number in self.fixed["slices"][index]
-        )
-
-    def stamp(self, index: int) -> dict[str, Any]:
-        return {"version": VERSION, "plan": self.fixed["digest"], "part": index, "share": self.share(index)}
-
-    def stamp_found(self, index: int) -> dict[str, Any] | None:
-        file = storage.look(self.part_path(index))
-        return file and record.of_whole_output(file)
-
-    def has_part(self, index: int) -> bool:
-        return self.stamp_found(index) == self.stamp(index)
-
-    def source(self, number: int) -> Source:
-        """A checkpoint, which must still be as it was when the plan was made."""
-        planned = self.fixed["sources"][number]
-        for path, size, version in planned["files"]:
-            storage.check_unchanged(File(path, size, version, 0))
-        return Source(storage.stat(planned["path"]), planned["step"])
 
 
 def run_part(folder: PathLike, index: int, progress: Progress | None = None) -> Report:
-    frozen = _Frozen.load(folder)
-    if not 0 <= index < len(frozen.fixed["slices"]):
-        raise UsageError(
-            f"This plan has the parts 0 to {len(frozen.fixed['slices']) - 1}, and no part {index}."
-        )
+    frozen = Frozen.load(folder)
+    if index not in frozen.parts:
+        raise UsageError(f"This plan has the parts 0 to {frozen.parts[-1]}, and no part {index}.")
     # The merge does the rest. It may be only the real reference that has what --exclude and --section name.
     options = frozen.options(base=None, dtype=None, keep_optimizer=False)
-    numbers, share = frozen.fixed["slices"][index], frozen.share(index)
-    coefficients = {
-        k: frozen.fixed["sources"][number]["coefficient"] / share for k, number in enumerate(numbers)
-    }
+    path, numbers, share = frozen.part_path(index), frozen.fixed["slices"][index], frozen.share(index)
+    coefficients = {k: member["coefficient"] / share for k, member in enumerate(frozen.members(index))}
 
     def select(_: Catalog) -> Selection:
-        choice = Choice(frozen.part_path(index), options, coefficients, len(numbers) - 1)
+        choice = Choice(path, options, coefficients, len(numbers) - 1)
         return Selection([frozen.source(number) for number in numbers], [choice], is_part=True)
 
-    def destination(contents: Contents, choice: Choice, *_: Any) -> Target:
+    def destination(contents: Contents, *_: Any) -> Target:
         def wide(tensor: Tensor) -> Slot:
             return contents.slot(
                 tensor, dtype="float64" if tensor.stored.dtype == "float64" else options["accumulate"]
@@ -190,34 +124,49 @@ def run_part(folder: PathLike, index: int, progress: Progress | None = None) -> 
             name: values for name, values in contents.wrapped.items() if name
         }
         script = torchfile.script(tree, wide, json.dumps(frozen.stamp(index)))
-        return Target(
-            frozen.part_path(index),
-            FileSink(frozen.part_path(index), {"": script}, True),
-            frozen.has_part(index),
-        )
+        return Target(path, FileSink(path, {"": script}, True), frozen.has_part(index))
 
     return execute(Job(options, select, destination), None, progress)
 
 
-def merge(folder: PathLike, progress: Progress | None = None) -> Report:
+def merge(folder: PathLike, progress: Progress | None = None, force: bool = False) -> Report:
     """Write the output, and then remove the parts and the plan."""
-    frozen = _Frozen.load(folder)
-    fixed, count = frozen.fixed, len(frozen.fixed["slices"])
-    if problems := list(_problems(frozen)):
+    frozen = Frozen.load(folder)
+    if problems := list(frozen.problems()):
         raise InputError(
             f"The parts in {frozen.folder} cannot be merged: {listing(problems)}. Run those parts again."
         )
-    options = frozen.options(section=fixed["sections"])
+    try:
+        report = execute(_merging(frozen, force), None, progress)
+    except InputError as error:
+        for index in frozen.parts if isinstance(error, FormatError) else ():
+            if str(error).startswith(path := frozen.part_path(index)):
+                storage.remove(path)  # Or it would go on counting as done.
+                raise FormatError(f"{path} was damaged, and is removed. Run that part again.") from None
+        raise type(error)(_with_members(str(error), frozen)) from None
+    frozen.remove()
+    averaged = [member for index in frozen.parts for member in frozen.members(index)]
+    members = [Member(each["path"], each["step"], None, None, each["coefficient"]) for each in averaged]
+    return replace(
+        report,
+        outputs=[replace(report.outputs[0], checkpoints=members)],
+        notices=[_with_members(notice, frozen) for notice in report.notices],
+    )
+
+
+def _merging(frozen: Frozen, force: bool) -> Job:
+    fixed = frozen.fixed
+    options = frozen.options(section=fixed["sections"], force=force or fixed["run"]["force"])
     reference = fixed["slices"][-1][-1]
 
     def select(_: Catalog) -> Selection:
-        sources = [
-            *(Source(storage.stat(frozen.part_path(k))) for k in range(count)),
-            frozen.source(reference),
-        ]
-        choice = Choice(fixed["output"], options, {k: frozen.share(k) for k in range(count)}, count)
+        sources = [Source(storage.stat(frozen.part_path(index))) for index in frozen.parts]
+        shares = {index: frozen.share(index) for index in frozen.parts}
         selection = Selection(
-            sources, [choice], protected=[File(s["path"], 0, "", 0) for s in fixed["sources"]]
+            [*sources, frozen.source(reference)],
+            [Choice(fixed["output"], options, shares, len(sources))],
+            protected=[File(source["path"], 0, "", 0) for source in fixed["sources"]],
+            runs=[File(path, 0, "", 0) for path in fixed["runs"]],
         )
         if options["base"]:
             add_base(selection, frozen.source(reference + 1).file)
@@ -226,22 +175,12 @@ def merge(folder: PathLike, progress: Progress | None = None) -> Report:
     def destination(contents: Contents, choice: Choice, _: Any, selection: Selection) -> Target:
         return planning.to_files(contents, choice, fixed["record"], selection)
 
-    report = execute(Job(options, select, destination), None, progress)
-    ours = [name for name in storage.children(frozen.folder) if _PART.fullmatch(name)]
-    for path in (*(paths.join(frozen.folder, name) for name in (*ours, _PLAN)), frozen.folder):
-        with contextlib.suppress(OSError):  # What someone else put there stays.
-            storage.remove(path)
-    averaged = [each for each in fixed["sources"] if each["coefficient"]]
-    members = [Member(each["path"], each["step"], None, None, each["coefficient"]) for each in averaged]
-    return replace(report, outputs=[replace(report.outputs[0], checkpoints=members)])
+    return Job(options, select, destination)
 
 
-def _problems(frozen: _Frozen) -> Iterator[str]:
-    for index in range(len(frozen.fixed["slices"])):
-        stamp = frozen.stamp_found(index)
-        if stamp is None:
-            yield f"part {index} is missing or incomplete"
-        elif stamp.get("plan") != frozen.fixed["digest"]:
-            yield f"part {index} is from another plan"
-        elif stamp != frozen.stamp(index):
-            yield f"part {index} is a second copy of part {stamp.get('part')}"
+def _with_members(text: str, frozen: Frozen) -> str:
+    """What is said of a part is about the user's checkpoints."""
+    for index in frozen.parts:
+        members = listing([member["path"] for member in frozen.members(index)], 3)
+        text = text.replace(frozen.part_path(index), f"part {index} (of {members})")
+    return text

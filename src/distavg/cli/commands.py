@@ -163,6 +163,8 @@ def split(process: Process, inputs: tuple[str, ...], output: str | None, count: 
     from distavg import parts
     from distavg.cli import render
 
+    if not process.speaks:
+        return
     done = parts.split(inputs, output, count, options)  # type: ignore[arg-type]
     terminal.say("\n".join(render.plan(done.plan)))
     if done.pending is not None:
@@ -177,17 +179,19 @@ def part(process: Process, folder: str, index: int, as_json: bool) -> None:
     """Average one slice of the plan in FOLDER, unless that is done. INDEX counts from 0."""
     from distavg import parts
 
+    process.is_launched = False  # A scheduler's ranks may do one part each, and each must report its own.
     _run(process, lambda progress: parts.run_part(folder, index, progress), as_json)
 
 
-@_command()
+@_command(["force"])
 @click.argument("folder")
 @_json
-def merge(process: Process, folder: str, as_json: bool) -> None:
+def merge(process: Process, folder: str, force: bool, as_json: bool) -> None:
     """Merge the parts in FOLDER into the output, and remove them."""
     from distavg import parts
 
-    _run(process, lambda progress: parts.merge(folder, progress), as_json)
+    if process.speaks:
+        _run(process, lambda progress: parts.merge(folder, progress, force), as_json)
 
 
 OTHERS = {"inspect": inspect, "split": split, "part": part, "merge": merge}

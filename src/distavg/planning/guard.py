@@ -14,14 +14,7 @@ from distavg.storage import File, paths
 def is_already_done(path: str, new_record: dict[str, Any], selection: Selection, force: bool) -> bool:
     """Refuse a path that must not be written; otherwise say whether this very output lies there."""
     existing = storage.look(path)
-    identity = paths.identity(path)
-    for file in selection.protected:
-        other = paths.identity(file.path)
-        if other == identity:
-            raise _never_replaced(path)
-        if other.startswith(identity + "/") or identity.startswith(other + "/"):
-            relation = "holds" if len(other) > len(identity) else "lies inside"
-            raise OutputError(f"{path} {relation} the input {file.path}. Choose another -o.")
+    check_apart(path, selection.protected)
     if existing is None:
         return False
     if existing.is_stream:
@@ -40,6 +33,17 @@ def is_already_done(path: str, new_record: dict[str, Any], selection: Selection,
     raise OutputError(
         f"{path} exists, and is not this average. Pass --force to replace it, or choose another -o."
     )
+
+
+def check_apart(path: str, inputs: list[File]) -> None:
+    identity = paths.identity(path)
+    for file in inputs:
+        other = paths.identity(file.path)
+        if other == identity:
+            raise _never_replaced(path)
+        if other.startswith(identity + "/") or identity.startswith(other + "/"):
+            relation = "holds" if len(other) > len(identity) else "lies inside"
+            raise OutputError(f"{path} {relation} the input {file.path}. Choose another -o.")
 
 
 def _is_training_checkpoint(file: File, runs: list[File]) -> bool:

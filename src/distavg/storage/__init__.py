@@ -88,11 +88,13 @@ def decode(data: bytes, source: str) -> str:
         ) from None
 
 
-def check_unchanged(file: File) -> None:
+def check_unchanged(
+    file: File, when: str = "during the run. Run again once nothing is writing to it."
+) -> None:
     now = look(file.path)
     if now is None or (now.size, now.version) != (file.size, file.version):
         what = "vanished" if now is None else "changed"
-        raise InputError(f"{file.path} {what} during the run. Run again once nothing is writing to it.")
+        raise InputError(f"{file.path} {what} {when}")
 
 
 def each(function: Callable[[T], R], items: Sequence[T], where: str) -> list[R]:
