@@ -28,6 +28,11 @@ class Tuning(NamedTuple):
         return self.bucket_bytes // 4
 
     @property
+    def sum_bytes(self) -> int:
+        """The most of a bucket that its sums may take. They are all of it that lies on the device."""
+        return self.bucket_bytes // 2
+
+    @property
     def most_numbers(self) -> int:
         return self.piece_bytes // 2
 
@@ -81,7 +86,7 @@ class Bucket:
             if recipe.rule is Rule.AVERAGE:
                 piece.results_at.append(self._host(piece.count * SIZES[recipe.write]))
                 piece.sums_at.append(self.sum_bytes)
-                self.sum_bytes += _padded(piece.count * SIZES[recipe.sum], 64)
+                self.sum_bytes += _sum_bytes(piece)
             else:
                 piece.results_at.append(piece.kept_at[row.keeper])
         piece.cells_at = self.cells
@@ -95,6 +100,11 @@ class Bucket:
 
 def _padded(size: int, unit: int) -> int:
     return -(-size // unit) * unit
+
+
+def _sum_bytes(piece: Piece) -> int:
+    """For each row."""
+    return _padded(piece.count * SIZES[piece.recipe.sum], 64) if piece.recipe.rule is Rule.AVERAGE else 0
 
 
 def _footprint(recipe: Recipe) -> int:
@@ -138,9 +148,10 @@ def buckets(tasks: Sequence[Task], tuning: Tuning) -> Iterator[Bucket]:
     for piece in pieces(tasks, tuning):
         recipe = piece.recipe
         size = piece.count * _footprint(recipe) + 3 * _PAGE * len(recipe.rows)
+        sums = _sum_bytes(piece) * len(recipe.rows)
         if bucket and (
             bucket.sum_bytes + bucket.host_bytes + size > tuning.bucket_bytes
-            or (recipe.rule is Rule.AVERAGE and recipe.sum != bucket.dtype)
+            or (sums and (bucket.sum_bytes + sums > tuning.sum_bytes or recipe.sum != bucket.dtype))
         ):
             yield bucket
             bucket = None

@@ -51,9 +51,9 @@ class Pipeline(contextlib.AbstractContextManager["Pipeline"]):
         spaces: list[Space] = []
         for number, bucket in enumerate(buckets):
             if len(spaces) < _SPACES:
-                size = self._tuning.bucket_bytes
-                sums = None if self._is_fused else self._arrays.memory(size)
-                spaces.append(Space(self._arrays.host(size if self._sinks else 1), sums, None))
+                host = self._arrays.host(self._tuning.bucket_bytes if self._sinks else 1)
+                sums = None if self._is_fused else self._arrays.memory(self._tuning.sum_bytes)
+                spaces.append(Space(host, sums, None))
             space = spaces[number % _SPACES]
             space.crcs = np.full((2, bucket.cells), NO_CRC)
             summed = [self._readers.submit(self._add_up, piece, space) for piece in bucket.pieces]
