@@ -5,7 +5,19 @@ import zipfile
 
 import pytest
 import torch
-from helpers import Net, assert_is_average, assert_is_sum, averaged, load, notices, save, t, train
+from helpers import (
+    Net,
+    assert_is_average,
+    assert_is_sum,
+    averaged,
+    command,
+    load,
+    notices,
+    peak_megabytes,
+    save,
+    t,
+    train,
+)
 
 import distavg
 
@@ -105,6 +117,17 @@ def test_float8_without_a_scale_is_averaged(save_run, small_pieces):
     assert_is_average(averaged(save_run(states)), states)
 
 
+@pytest.mark.parametrize("method", ["mean", "wma"])
+def test_numpy_and_torch_give_the_same_bytes(save_run, tmp_path, method):
+    """The command sums these in NumPy, and this process in the torch that it has imported anyway."""
+    states = [{"w": torch.randn(1500, 1500).half()} for _ in range(7)]
+    run = save_run(states)
+    command(*run, "--method", method, "--dtype=float32", "-o", "a.pt", check=True)
+    distavg.average(run, "b.pt", method=method, dtype="float32")
+    assert (tmp_path / "a.pt").read_bytes() == (tmp_path / "b.pt").read_bytes()
+    assert_is_average(load("b.pt"), states, [k / 28 for k in range(1, 8)] if method == "wma" else None)
+
+
 def test_the_same_job_gives_the_same_bytes(save_run, small_pieces, tmp_path):
     run = save_run(train(5, width=300))
     distavg.average(run, "a.pt")
@@ -125,8 +148,6 @@ def test_tensors_span_real_buckets(save_run):
 
 
 def test_two_thousand_checkpoints_need_few_descriptors(save_run):
-    from helpers import command
-
     save_run({"w": t(k, 1)} for k in range(2000))
     limit = "import resource; resource.setrlimit(resource.RLIMIT_NOFILE, (256, 256))"
     done = command("run", "-o", "out.pt", preexec_fn=lambda: exec(limit))
@@ -145,8 +166,6 @@ def test_a_hundred_thousand_tensors(save_run, suffix):
 @pytest.mark.slow
 @pytest.mark.timeout(900)
 def test_an_output_over_4_gib_loads_and_was_made_in_constant_memory(save_run, tmp_path):
-    from helpers import peak_megabytes
-
     count = 2**30 + 12345
     run = save_run(
         {"w": torch.full((count,), v).index_fill_(0, torch.tensor([count - 1]), 5 * v), "z": t(v)}

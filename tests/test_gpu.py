@@ -20,7 +20,9 @@ def test_agrees_with_a_float64_mean_and_with_the_cpu(save_run, dtype, options):
     assert (report.ranks[0].device, report.backend) == ("cuda:0", options.get("backend", "none"))
     assert_is_average(load("gpu.pt")["model"], [load(path)["model"] for path in run])
     assert torch.equal(load("gpu.pt")["model"]["frozen"], load(run[0])["model"]["frozen"])
-    torch.testing.assert_close(load("gpu.pt"), averaged(run))
+    torch.testing.assert_close(load("gpu.pt"), averaged(run), rtol=0, atol=0)
+    weighted = averaged(run, method="wma", **options)
+    torch.testing.assert_close(weighted, averaged(run, method="wma"), rtol=0, atol=0)
 
 
 @pytest.mark.parametrize("options", ON_GPU)

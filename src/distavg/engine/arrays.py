@@ -2,6 +2,7 @@
 
 import contextlib
 import mmap
+import sys
 import threading
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager
@@ -13,13 +14,12 @@ from distavg.engine.halves import Halves
 from distavg.planning.tasks import Task
 
 Array = Any  # A flat np.ndarray or torch.Tensor.
-_FLOAT16_NUMBERS = 7e9  # From here on, torch's faster conversions make up for importing it.
 _HUGE_PAGE = 2 << 20
 _HALVES = ("bfloat16", "float16")
 
 
 class Arrays(Protocol):
-    """Every thread has scratch space of its own, enough for one piece."""
+    """Every thread has scratch space of its own, enough for one piece. All versions round alike."""
 
     @property
     def staging(self) -> memoryview:
@@ -37,6 +37,8 @@ class Arrays(Protocol):
         """The numbers on the device, valid until this thread's next call."""
 
     def add(self, total: Array, values: Array, weight: float, is_first: bool) -> None: ...
+
+    def divide(self, total: Array, divisor: float) -> None: ...
 
     def narrow(self, values: Array, out: memoryview, dtype: str) -> None:
         """Round to nearest, into host memory."""
@@ -58,7 +60,10 @@ def choose(tasks: Sequence[Task], device: str, numbers: int, staging: int) -> Ar
     dtypes = {stored.dtype for task in tasks for stored in task.stored.values()}
     dtypes |= {task.recipe.write for task in tasks}
     float16 = sum(t.count * len(t.recipe.rows[0].coefficients) for t in tasks if t.recipe.read == "float16")
-    if device == "cpu" and float16 < _FLOAT16_NUMBERS and not any(d.startswith("float8") for d in dtypes):
+    enough = (
+        1e7 if "torch" in sys.modules else 7e9
+    )  # For torch's faster conversions to make up for its start.
+    if device == "cpu" and float16 < enough and not any(d.startswith("float8") for d in dtypes):
         return NumpyArrays(numbers, staging)
     from distavg.engine.torch_arrays import TorchArrays
 
@@ -110,6 +115,9 @@ class NumpyArrays(threading.local):
             total += values
         else:
             total += np.multiply(values, weight, out=np.frombuffer(self._spare, values.dtype, len(values)))
+
+    def divide(self, total: Array, divisor: float) -> None:
+        total /= divisor
 
     def narrow(self, values: Array, out: memoryview, dtype: str) -> None:
         if dtype in _HALVES:

@@ -139,7 +139,7 @@ class Summer:
         is_cast = recipe.read != recipe.write
         if is_cast or same != [(0, piece.count)]:
             if (divisor := self._terms(recipe.rows).divisors[number]) != 1:
-                total /= divisor
+                arrays.divide(total, divisor)
             for start, end in same:
                 total[start:end] = (
                     arrays.widen(kept[start * read : end * read], recipe.read, recipe.sum) if is_cast else 0

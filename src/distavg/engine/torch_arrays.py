@@ -1,4 +1,4 @@
-"""The sum's array operations in torch: for GPUs, float8 and very large float16 jobs."""
+"""The sum's array operations in torch: for GPUs, float8 and large float16 jobs."""
 
 import contextlib
 import threading
@@ -17,7 +17,7 @@ class TorchArrays(threading.local):
 
     def __init__(self, staging: int, device: str) -> None:
         self._staging_size = staging
-        self._scratch: dict[int, Array] = {}
+        self._scratch: dict[str, Array] = {}
         self._device = torch.device(device)
         self._on_gpu = self._device.type == "cuda"
 
@@ -25,12 +25,12 @@ class TorchArrays(threading.local):
     def staging(self) -> memoryview:
         return self.host(self._staging_size)
 
-    def _copy(self, values: Array, dtype: str, scratch: int) -> Array:
-        """Into scratch space that grows to the size that is needed, since a GPU's is not allocated lazily."""
-        size = len(values) * SIZES[dtype]
-        if scratch not in self._scratch or len(self._scratch[scratch]) < size:
-            self._scratch[scratch] = self.memory(1 << (size - 1).bit_length())
-        return self.view(self._scratch[scratch], 0, len(values), dtype).copy_(values)
+    def _room(self, use: str, count: int, dtype: torch.dtype) -> Array:
+        """Scratch space that grows to the size that is needed, since a GPU's is not allocated lazily."""
+        size = count * dtype.itemsize
+        if use not in self._scratch or len(self._scratch[use]) < size:
+            self._scratch[use] = self.memory(1 << (size - 1).bit_length())
+        return self._scratch[use][:size].view(dtype)
 
     @cached_property
     def _stream(self) -> torch.cuda.Stream:
@@ -53,19 +53,27 @@ class TorchArrays(threading.local):
     def widen(self, data: memoryview, dtype: str, wide: str) -> Array:
         values = torch.frombuffer(data, dtype=getattr(torch, dtype))
         if self._on_gpu:
-            values = self._copy(values, dtype, 1)
-        return values if dtype == wide else self._copy(values, wide, 0)
+            values = self._room("stored", len(values), values.dtype).copy_(values)
+        return (
+            values if dtype == wide else self._room("wide", len(values), getattr(torch, wide)).copy_(values)
+        )
 
     def add(self, total: Array, values: Array, weight: float, is_first: bool) -> None:
         if is_first:
             torch.mul(values, weight, out=total)
-        else:
-            total.add_(values, alpha=weight)
+        elif weight == 1:
+            total += values
+        else:  # Not add's alpha, which rounds once or twice as the hardware likes.
+            total += torch.mul(values, weight, out=self._room("term", len(values), values.dtype))
+
+    def divide(self, total: Array, divisor: float) -> None:
+        total /= total.new_full((), divisor)  # Given a number, CUDA would multiply by its rounded reciprocal.
 
     def narrow(self, values: Array, out: memoryview, dtype: str) -> None:
-        if self._on_gpu and values.dtype != getattr(torch, dtype):  # Or torch would cast it on the CPU.
-            values = self._copy(values, dtype, 1)
-        torch.frombuffer(out, dtype=getattr(torch, dtype)).copy_(values)
+        result = torch.frombuffer(out, dtype=getattr(torch, dtype))
+        if self._on_gpu and values.dtype != result.dtype:  # Or torch would cast it on the CPU.
+            values = self._room("stored", len(values), result.dtype).copy_(values)
+        result.copy_(values)
 
     def extremes(self, values: Array) -> tuple[float, float]:
         least, greatest = torch.stack(values.aminmax()).tolist()
