@@ -70,7 +70,7 @@ def _report(processes):
 
 def test_nccl_between_ranks(save_run):
     """Over many buckets, and with ranks that have nothing to add to one output."""
-    large = [{"w": torch.randn(9000, 9000, device="cuda").bfloat16().cpu()} for _ in range(5)]
+    large = [{"w": torch.randn(7000, 7000, device="cuda").bfloat16().cpu()} for _ in range(5)]
     states = [each["model"] | more for each, more in zip(train(5), large, strict=True)]
     options = ["--last=2,5", "--method=wma", "--json", "--output={last}.pt"]
     with nodes(3, "-m", "distavg", *save_run(states), *options) as processes:
