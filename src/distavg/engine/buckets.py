@@ -40,8 +40,8 @@ class Tuning(NamedTuple):
 def tuning_for(is_gpu: bool, is_remote: bool, is_group: bool, ranks_here: int) -> Tuning:
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     share = max(1, cores // ranks_here)
-    if is_gpu:
-        return Tuning(4 << 20, 128 << 20, min(max(share, 2), 12), 2 if is_remote else 1)
+    if is_gpu:  # The calls into torch are the limit, so pieces are large. More threads only take memory.
+        return Tuning(8 << 20, 128 << 20, min(max(share, 2), 6), 2 if is_remote else 1)
     if is_remote:  # Most of the time goes into waiting, so requests are large and many.
         # A group has torch and the sums in memory too.
         return Tuning(2 << 20, 16 << 20, 3, 8) if is_group else Tuning(2 << 20, 32 << 20, 4, 8)
