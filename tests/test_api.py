@@ -6,6 +6,7 @@ import json
 import os
 import runpy
 import signal
+import sys
 import threading
 from pathlib import Path
 
@@ -227,6 +228,13 @@ def test_inspect_a_run(save_run):
     assert "truncated" in rows[0].differences[0]
     assert command("inspect", "run", "--plot", "run.svg").returncode == 0
     assert all(label in Path("run.svg").read_text() for label in ("val_loss", "coefficient", "distance"))
+
+
+def test_the_sample_of_large_float16_tensors_needs_no_torch(save_run, monkeypatch):
+    w = torch.randn(2500, 2500).half()
+    run = save_run({"w": each} for each in (2 * w, w))
+    monkeypatch.setitem(sys.modules, "distavg.engine.torch_arrays", None)
+    assert [row.distance for row in distavg.inspect(run).checkpoints] == [1, 0]
 
 
 def test_load_matching():

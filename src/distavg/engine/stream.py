@@ -80,9 +80,11 @@ def stream(selection: Selection, work: Work, sinks: Sequence[Sink], catalog: Cat
 def sample_only(selection: Selection, work: Work, catalog: Catalog) -> sample.Sampler:
     """Read the sample that an average would take in passing, and nothing else."""
     sampler = sample.Sampler(work.tasks)
-    library = arrays.choose(sampler.tasks, "cpu", 4096, 32768)
+    pieces = sampler.pieces()
+    sampled = [piece.parts[0].task._replace(count=piece.count) for piece in pieces]
+    library = arrays.choose(sampled, "cpu", 4096, 32768)
     with _Sources(selection, work, catalog) as source, library.piece():
-        for piece in sampler.pieces():
+        for piece in pieces:
             numbers = list(piece.recipe.rows[0].coefficients)
             buffer = library.staging[: piece.count * SIZES[piece.recipe.read]]
             reads = read_piece(piece, ((source(number), buffer) for number in numbers), library, 16)
