@@ -31,7 +31,6 @@ from distavg.storage import File, paths
 @dataclass(frozen=True)
 class Split:
     folder: str
-    parts: int
     pending: list[int] | None  # None: the output itself is already done.
     plan: Plan
 
@@ -69,7 +68,7 @@ def split(inputs: Sequence[str], output: PathLike | None, parts: int, given: Opt
         )
     frozen = Frozen.of({"output": target, **fields, **_slices(selection, parts, catalog)}, options)
     if prepared.targets[0].already_done:
-        return Split(frozen.folder, len(frozen.parts), None, plan)
+        return Split(frozen.folder, None, plan)
     guard.check_apart(frozen.folder, selection.protected)
     is_new = frozen.save()
     pending = [index for index in frozen.parts if not frozen.has_part(index)]
@@ -79,7 +78,7 @@ def split(inputs: Sequence[str], output: PathLike | None, parts: int, given: Opt
             f"This plan replaces a different one in {frozen.folder}. Finished parts that still fit: {kept}."
         )
         plan = replace(plan, notices=[*plan.notices, notice])
-    return Split(frozen.folder, len(frozen.parts), pending, plan)
+    return Split(frozen.folder, pending, plan)
 
 
 def _slices(selection: Selection, parts: int, catalog: Catalog) -> dict[str, Any]:

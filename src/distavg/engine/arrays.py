@@ -60,9 +60,8 @@ def choose(tasks: Sequence[Task], device: str, numbers: int, staging: int) -> Ar
     dtypes = {stored.dtype for task in tasks for stored in task.stored.values()}
     dtypes |= {task.recipe.write for task in tasks}
     float16 = sum(t.count * len(t.recipe.rows[0].coefficients) for t in tasks if t.recipe.read == "float16")
-    enough = (
-        1e7 if "torch" in sys.modules else 7e9
-    )  # For torch's faster conversions to make up for its start.
+    # From here on, torch's faster conversions make up for its start.
+    enough = 1e7 if "torch" in sys.modules else 7e9
     if device == "cpu" and float16 < enough and not any(d.startswith("float8") for d in dtypes):
         return NumpyArrays(numbers, staging)
     from distavg.engine.torch_arrays import TorchArrays

@@ -166,9 +166,8 @@ class Reader:
         self._settings = {}
         if paths.is_http(file.path) and file.size > 1:
             _require_ranges(file)
-            self._settings["read_bufsize"] = (
-                4 << 20
-            )  # By default, aiohttp pauses the socket many times a range.
+            # By default, aiohttp pauses the socket many times a range.
+            self._settings["read_bufsize"] = 4 << 20
 
     def read(self, start: int, size: int) -> bytes:
         return _patiently(self._file.path, lambda: self._fetch(start, size)) if size else b""
