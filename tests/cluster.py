@@ -39,11 +39,14 @@ def _configuration(state, host):
         "SlurmdPidFile": state / "%n.pid",
         "SlurmdParameters": "config_overrides",
         "ProctrackType": "proctrack/linuxproc",
+        "GresTypes": "gpu",
+        "MaxArraySize": 3,
         "SelectType": "select/cons_tres",
         "SchedulerParameters": "batch_sched_delay=0,sched_interval=1",
     }
     nodes = [
-        f"NodeName=node{k} NodeHostname={host} NodeAddr=127.0.0.1 Port={18100 + k} CPUs=8" for k in (0, 1)
+        f"NodeName=node{k} NodeHostname={host} NodeAddr=127.0.0.1 Port={18100 + k} CPUs=8 Gres=gpu:1"
+        for k in (0, 1)
     ]
     lines = [f"{key}={value}" for key, value in settings.items()]
     return "\n".join([*lines, *nodes, "PartitionName=all Nodes=ALL Default=YES", ""])
@@ -85,6 +88,7 @@ def started(state):
     (state / "key").touch(0o600)
     (state / "key").write_bytes(os.urandom(256))
     (state / "hosts").write_text(f"127.0.0.1 localhost {host} {host.split('.')[0]} node0 node1\n")
+    (state / "gres.conf").write_text("Name=gpu File=/dev/null\n")  # Enough for SLURM to hand one out.
     (state / "slurm.conf").write_text(_configuration(state, host.split(".")[0]))
     environment = os.environ | {"SLURM_CONF": str(state / "slurm.conf"), "DISTAVG_PYTHON": sys.executable}
     with (

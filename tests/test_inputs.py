@@ -133,6 +133,7 @@ def test_a_run_folder_passes_over_what_is_not_of_its_series():
     assert {os.path.basename(each.path): each.reason for each in plan.passed_over} == {
         "last.pt": "unnumbered",
         "init.pt": "unnumbered",
+        "final.pt": "a dangling link",
         "avg_5.pt": "an earlier average",
         "3.pt": "an earlier average",
         "valid.acc.ave_10best.pth": "an earlier average",

@@ -24,7 +24,7 @@ def web(tmp_path):
 
 @pytest.fixture(params=["s3", "web"])
 def store(request, monkeypatch):
-    monkeypatch.setattr("distavg.storage.remote.ATTEMPTS", 3)
+    monkeypatch.setattr("distavg.storage.retries.ATTEMPTS", 3)
     return request.getfixturevalue(request.param)
 
 
@@ -86,7 +86,7 @@ def test_a_lasting_fault_is_a_clean_error(store, states, fault, message):
 
 
 def test_a_busy_server_is_not_taken_for_a_missing_file(web, monkeypatch):
-    monkeypatch.setattr("distavg.storage.remote.ATTEMPTS", 2)
+    monkeypatch.setattr("distavg.storage.retries.ATTEMPTS", 2)
     web.server.fault = lambda _: 503
     with pytest.raises(distavg.InputError, match=r"could not be read.*503"):
         distavg.plan(f"{web.url}/a.pt")

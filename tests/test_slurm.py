@@ -2,12 +2,13 @@
 
 import os
 import shlex
+import sys
 from pathlib import Path
 
 import pytest
 import torch
 from cluster import started
-from helpers import averaged, example_files, examples, load, train
+from helpers import assert_is_average, averaged, example_files, examples, load, train
 
 pytestmark = pytest.mark.slurm
 METHODS = {"mean": {}, "ema": {"method": "ema", "decay": 0.8}}
@@ -106,6 +107,28 @@ def test_a_failed_part_leaves_nothing_pending_and_is_the_only_one_redone(cluster
     check(run, "mean")
     assert len(list(Path().glob("slurm-*_*.out"))) == 4
     assert cluster.run(*submit).stdout == ""
+
+
+@pytest.mark.parametrize("flags", [["--export=DISTAVG_PYTHON"], ["--gpus-per-node=1", "--cpus-per-gpu=2"]])
+def test_a_job_under_other_site_settings(cluster, repository, run, flags):
+    script = repository / "slurm" / "average.sbatch"
+    cluster.run("sbatch", "--wait", *flags, script, *arguments("mean"), check=False)
+    check(run, "mean")
+
+
+def test_more_parts_and_jobs_than_an_array_holds_under_other_site_settings(cluster, repository, run):
+    submit = [repository / "slurm" / "submit.sh", "--export=NONE", "--gpus-per-node=1", "--cpus-per-gpu=2"]
+    submit = ["env", "DISTAVG_PYTHON=venv-python", f"PATH={Path.cwd()}:{os.environ['PATH']}", *submit]
+    Path("venv-python").write_text(f'#!/bin/sh\nexec {shlex.quote(sys.executable)} "$@"\n')
+    Path("venv-python").chmod(0o755)
+    cluster.run(*submit, "--parts", 5, *arguments("mean"))
+    lines = [shlex.join([FOLDER, "--last", str(count), "-o", f"{count}.pt"]) for count in range(1, 5)]
+    Path("jobs.txt").write_text("\n".join(lines))
+    assert cluster.run(*submit, "--jobs", "jobs.txt").stdout.strip().isdigit()
+    cluster.drain()
+    check(run, "mean")
+    for count in range(1, 5):
+        assert_is_average(load(f"{count}.pt")["model"], [load(path)["model"] for path in run[-count:]])
 
 
 def test_a_bad_job_is_refused_at_submission(cluster, repository, run):

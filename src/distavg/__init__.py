@@ -1,19 +1,6 @@
 """Average PyTorch checkpoints: streamed, verified, in constant memory."""
 
-import importlib
-from typing import TYPE_CHECKING
-
-from distavg.errors import (
-    DistavgError,
-    FormatError,
-    InputError,
-    MismatchError,
-    MissingFileError,
-    NoInputsError,
-    OutputError,
-    RankError,
-    UsageError,
-)
+TYPE_CHECKING = False  # Not typing's: until the command handles Ctrl-C, any import is time for a traceback.
 
 __all__ = [
     "DistavgError",
@@ -43,6 +30,17 @@ __all__ = [
 if TYPE_CHECKING:
     from distavg import kaldi, nn
     from distavg.api import average, plan
+    from distavg.errors import (
+        DistavgError,
+        FormatError,
+        InputError,
+        MismatchError,
+        MissingFileError,
+        NoInputsError,
+        OutputError,
+        RankError,
+        UsageError,
+    )
     from distavg.inspection import Inspection, inspect
     from distavg.live import average_checkpoints, load_average
     from distavg.options import Options
@@ -52,6 +50,7 @@ else:
     # Imported on first use, so that `--help` and a dry run never pay for torch.
     _HOMES = {
         "api": ("average", "plan"),
+        "errors": tuple(name for name in __all__ if name.endswith("Error")),
         "inspection": ("Inspection", "inspect"),
         "live": ("average_checkpoints", "load_average"),
         "options": ("Options",),
@@ -60,6 +59,8 @@ else:
     }
 
     def __getattr__(name):
+        import importlib
+
         if name in ("kaldi", "nn"):
             return importlib.import_module(f"distavg.{name}")
         for home, names in _HOMES.items():

@@ -3,6 +3,7 @@
 import contextlib
 import os
 from collections.abc import Iterator
+from functools import partial
 from typing import TYPE_CHECKING
 
 from distavg.engine.run import Job, Progress, prepare, run
@@ -10,6 +11,7 @@ from distavg.engine.team import Team
 from distavg.options import Inputs, Options, PathLike, resolve
 from distavg.planning.catalog import Catalog
 from distavg.planning.selection import select
+from distavg.planning.targets import to_files
 from distavg.report import Plan, Report
 from distavg.storage import paths
 
@@ -37,7 +39,7 @@ def average(
 
 def plan(inputs: Inputs, output: PathLike | None = None, **options: "Unpack[Options]") -> Plan:
     """What `average` would do, from headers alone. It refuses all that headers can show to be wrong."""
-    job = make_job(inputs, output, resolve(options))
+    job = make_job(inputs, output, resolve(options))._replace(destination=partial(to_files, is_dry_run=True))
     _, prepared = prepare(job, Team("cpu", job.options["timeout"]), Catalog(job.options))
     assert prepared
     return prepared.plan

@@ -7,9 +7,20 @@ _USER_INFO = re.compile(r"(?<=://)(?:[^/@\s:]*:(?!\d+/)[^@\s]*@|[^/\s]*@(?<!://@
 _QUERY = re.compile(r"(https?://[^?\s]*)\?[^\s'\"]*[^\s'\":,.)]")
 
 
+def without_user(text: str) -> str:
+    return _USER_INFO.sub("", text)
+
+
 def redact(text: str) -> str:
     """Remove what may be a credential from every URL in `text`: the user part and the query."""
-    return _QUERY.sub(r"\1", _USER_INFO.sub("", text)) if "://" in text else text
+    return _QUERY.sub(r"\1", without_user(text)) if "://" in text else text
+
+
+def printable(text: str) -> str:
+    """Control characters as escapes, so that no name can command a terminal or forge a line."""
+    if text.isprintable():
+        return text
+    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
 
 
 def listing(names: Iterable[str], most: int = 5) -> str:
@@ -24,10 +35,14 @@ def counted(count: int, noun: str) -> str:
 
 
 class DistavgError(Exception):
-    """The base of every error that distavg raises on purpose."""
+    """The base of every error that distavg raises on purpose. Its text is a line, and one for each item."""
 
-    def __init__(self, message: str) -> None:
-        super().__init__(redact(message))
+    def __init__(self, message: str, items: Iterable[str] = ()) -> None:
+        super().__init__(printable(redact(message)))
+        self.items = [printable(redact(item)) for item in items]
+
+    def __str__(self) -> str:
+        return "\n  ".join([self.args[0], *self.items])
 
 
 class UsageError(DistavgError, ValueError):
@@ -48,6 +63,14 @@ class MissingFileError(InputError):
 
 class FormatError(InputError):
     """A file is damaged, or is no checkpoint."""
+
+
+class ChecksumError(FormatError):
+    """Some of the bytes of the file `path` fail their CRC."""
+
+    def __init__(self, message: str, *, path: str = "") -> None:
+        super().__init__(message)
+        self.path = path
 
 
 class MismatchError(InputError):

@@ -5,22 +5,24 @@ from collections import Counter
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
+from distavg import storage
 from distavg.engine.run import Job, prepare
 from distavg.engine.team import Team
 from distavg.errors import InputError, listing, redact
 from distavg.formats import inert
 from distavg.formats.blocks import Stored
 from distavg.formats.dtypes import SUMMABLE
-from distavg.formats.script import Contents, FileSink, Hole
+from distavg.formats.filesink import FileSink
+from distavg.formats.script import Contents, Hole, Script
 from distavg.options import Inputs, Options, resolve
 from distavg.planning import filters, record
 from distavg.planning.catalog import Catalog, Layout
 from distavg.planning.inputs import find_checkpoints
 from distavg.planning.matching import pair_names
-from distavg.planning.plan import Target
 from distavg.planning.sections import dissect, full_name, main_section
 from distavg.planning.selection import Choice, Selection, Source, choose
 from distavg.planning.series import Candidate
+from distavg.planning.targets import Target
 from distavg.report import PassedOver
 
 if TYPE_CHECKING:
@@ -175,7 +177,8 @@ def _measure(
             inert.as_tensor(value) for values in contents.sections.values() for value in values.values()
         )
         slots = [contents.slot(tensor) for tensor in tensors if tensor]
-        return Target("", FileSink("", {"": [Hole(slot, 0, slot.size, False) for slot in slots]}, False))
+        holes: Script = [Hole(slot, 0, slot.size) for slot in slots]
+        return Target("", FileSink({"": holes}, storage.draft("", replace=False)))
 
     try:
         _, prepared = prepare(

@@ -6,7 +6,7 @@ from typing import Any, Protocol
 import torch
 
 from distavg import storage
-from distavg.formats.script import write_file
+from distavg.formats.filesink import write_file
 from distavg.live import load_average
 from distavg.options import PathLike
 from distavg.storage import File, paths
@@ -48,6 +48,6 @@ def convert_to_pytorch(model: KaldiModel, network_file: PathLike, model_dir: Pat
 
 def _write(folder: PathLike, name: str, content: bytes | File, origin: File) -> str:
     path = paths.join(paths.clean(folder), name)
-    if content is not origin or paths.identity(path) != paths.identity(origin.path):
+    if content is not origin or storage.identity(path) != storage.identity(origin.path):
         write_file(path, content)
     return path

@@ -10,7 +10,7 @@ from distavg.engine.run import Job
 from distavg.errors import DistavgError, UsageError
 from distavg.formats.script import Contents
 from distavg.options import SWEEPS, Inputs, ModelOptions, Options, PathLike, resolve, values
-from distavg.planning.plan import Target, to_files
+from distavg.planning.targets import Target, to_files
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack

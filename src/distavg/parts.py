@@ -4,7 +4,7 @@ A part is the ordinary average of its slice, kept in the sum's dtype. The merge 
 with the parts' shares for coefficients and the real reference for the structure.
 """
 
-import json
+import secrets
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -13,17 +13,17 @@ from distavg import storage
 from distavg.api import execute, make_job
 from distavg.engine.run import Job, Progress, prepare
 from distavg.engine.team import Team
-from distavg.errors import FormatError, InputError, UsageError, listing, redact
-from distavg.formats import torchfile
+from distavg.errors import ChecksumError, FormatError, InputError, OutputError, UsageError, listing, redact
+from distavg.formats import comparison, torchfile
 from distavg.formats.blocks import Slot, Tensor
-from distavg.formats.script import Contents, FileSink
+from distavg.formats.filesink import FileSink
+from distavg.formats.script import Contents, Record, Script
 from distavg.options import Options, PathLike, resolve
-from distavg.planning import guard
-from distavg.planning import plan as planning
+from distavg.planning import guard, record
 from distavg.planning.catalog import Catalog
 from distavg.planning.frozen import Frozen
-from distavg.planning.plan import Target
 from distavg.planning.selection import Choice, Selection, Source, add_base
+from distavg.planning.targets import Target, to_files
 from distavg.report import Member, Plan, Report
 from distavg.storage import File, paths
 
@@ -54,7 +54,13 @@ def split(inputs: Sequence[str], output: PathLike | None, parts: int, given: Opt
                 "Parts cannot do negative coefficients: a part's share could be 0. Run it as one job."
             )
         fields.update(record=noted, sections=[name for name in contents.sections if name])
-        return planning.to_files(contents, choice, noted, selection)
+        target = to_files(contents, choice, noted, selection)
+        if target.is_compared:
+            raise OutputError(
+                f"{target.path} exists, and is not known to be this average. "
+                "Pass --force to replace it, or choose another -o."
+            )
+        return target
 
     catalog = Catalog(options)
     selection, prepared = prepare(
@@ -89,6 +95,8 @@ def _slices(selection: Selection, parts: int, catalog: Catalog) -> dict[str, Any
             "step": step,
             "coefficient": coefficients.get(number),
             "files": [[paths.absolute(f.path), f.size, f.version] for f in catalog.index(file).records.files],
+            # Of files that cannot be told from others, no part is kept from one split to the next.
+            "fingerprint": record.fingerprint(catalog.index(file).records.files) or secrets.token_hex(),
         }
         for number, (file, step, *_) in enumerate(selection.sources)
     ]
@@ -122,8 +130,12 @@ def run_part(folder: PathLike, index: int, progress: Progress | None = None) -> 
         tree = contents.wrapped.get("", {}) | {
             name: values for name, values in contents.wrapped.items() if name
         }
-        script = torchfile.script(tree, wide, json.dumps(frozen.stamp(index)))
-        return Target(path, FileSink(path, {"": script}, True), frozen.has_part(index))
+
+        def scripts() -> dict[str, Script]:
+            return {"": torchfile.script(tree, wide, Record(frozen.stamp(index), is_final=True))}
+
+        is_done = frozen.has_part(index) and comparison.is_intact(path, scripts())
+        return Target(path, FileSink(scripts(), storage.draft(path, replace=True)), is_done)
 
     return execute(Job(options, select, destination), None, progress)
 
@@ -138,10 +150,9 @@ def merge(folder: PathLike, progress: Progress | None = None, force: bool = Fals
     try:
         report = execute(_merging(frozen, force), None, progress)
     except InputError as error:
-        for index in frozen.parts if isinstance(error, FormatError) else ():
-            if str(error).startswith(path := frozen.part_path(index)):
-                storage.remove(path)  # Or it would go on counting as done.
-                raise FormatError(f"{path} was damaged, and is removed. Run that part again.") from None
+        if isinstance(error, ChecksumError) and error.path in map(frozen.part_path, frozen.parts):
+            storage.remove(error.path)  # Or `split` would go on counting it as done.
+            raise FormatError(f"{error.path} was damaged, and is removed. Run that part again.") from None
         raise type(error)(_with_members(str(error), frozen)) from None
     frozen.remove()
     averaged = [member for index in frozen.parts for member in frozen.members(index)]
@@ -164,7 +175,7 @@ def _merging(frozen: Frozen, force: bool) -> Job:
         selection = Selection(
             [*sources, frozen.source(reference)],
             [Choice(fixed["output"], options, shares, len(sources))],
-            protected=[File(source["path"], 0, "", 0) for source in fixed["sources"]],
+            protected=[file for source in fixed["sources"] if (file := storage.look(source["path"]))],
             runs=[File(path, 0, "", 0) for path in fixed["runs"]],
         )
         if options["base"]:
@@ -172,7 +183,7 @@ def _merging(frozen: Frozen, force: bool) -> Job:
         return selection
 
     def destination(contents: Contents, choice: Choice, _: Any, selection: Selection) -> Target:
-        return planning.to_files(contents, choice, fixed["record"], selection)
+        return to_files(contents, choice, fixed["record"], selection)
 
     return Job(options, select, destination)
 

@@ -14,6 +14,7 @@ from distavg.cli import terminal
 from distavg.cli.process import Process
 
 if TYPE_CHECKING:
+    from distavg.engine.run import Progress
     from distavg.report import Report
 
 _GROUPS = {
@@ -64,21 +65,27 @@ _json = click.option("--json", "as_json", is_flag=True, help="Print the result a
 
 
 def _print_json(value: Any) -> None:
-    terminal.answer(json.dumps(dataclasses.asdict(value), indent=2))
+    terminal.answer(*json.dumps(dataclasses.asdict(value), indent=2).split("\n"))
 
 
-def _run(process: Process, call: Callable[[terminal.Progress | None], "Report"], as_json: bool) -> None:
+def _run(process: Process, call: Callable[["Progress"], "Report"], as_json: bool) -> None:
     from distavg.cli import render
 
     process.catch_signals()
-    with contextlib.closing(terminal.Progress()) as progress:
-        report = call(progress if process.speaks else None)
+    with contextlib.closing(terminal.Progress()) as bar:
+
+        def progress(done: int, total: int) -> None:
+            process.collect_garbage()  # The headers are read by now.
+            if process.speaks:
+                bar(done, total)
+
+        report = call(progress)
     if process.speaks:
-        terminal.say("\n".join(render.report(report)))
+        terminal.say(*render.report(report))
         if as_json:
             _print_json(report)
         else:
-            terminal.answer("\n".join(output.path for output in report.outputs))
+            terminal.answer(*(output.path for output in report.outputs))
 
 
 @_command(declared.FLAGS)
@@ -122,7 +129,7 @@ def average(
         if as_json:
             _print_json(plan)
         else:
-            terminal.answer(terminal.printable("\n".join(render.plan(plan))))
+            terminal.show(*render.plan(plan))
 
 
 @_command([*_GROUPS["Selection"], *_GROUPS["Coefficients"], "section", "only"])
@@ -141,11 +148,12 @@ def inspect(
     if plot:
         from distavg.cli.plot import plot as draw
 
+        process.catch_signals()
         draw(found, plot, options["metric"])
     if as_json:
         _print_json(found)
     else:
-        terminal.answer(terminal.printable("\n".join(render.inspection(found))))
+        terminal.show(*render.inspection(found))
 
 
 @_command(declared.FLAGS)
@@ -165,10 +173,11 @@ def split(process: Process, inputs: tuple[str, ...], output: str | None, count: 
 
     if not process.speaks:
         return
+    process.catch_signals()
     done = parts.split(inputs, output, count, options)  # type: ignore[arg-type]
-    terminal.say("\n".join(render.plan(done.plan)))
+    terminal.say(*render.plan(done.plan))
     if done.pending is not None:
-        terminal.answer(f"{done.folder}\n{','.join(map(str, done.pending))}")
+        terminal.answer(done.folder, ",".join(map(str, done.pending)))
 
 
 @_command()

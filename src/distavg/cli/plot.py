@@ -3,10 +3,11 @@
 import io
 import math
 import posixpath
+import warnings
 
 from distavg import storage
-from distavg.errors import OutputError, UsageError
-from distavg.formats.script import write_file
+from distavg.errors import OutputError, UsageError, printable
+from distavg.formats.filesink import write_file
 from distavg.inspection import Inspection
 from distavg.planning import frameworks
 from distavg.storage import paths
@@ -32,7 +33,7 @@ def plot(found: Inspection, path: str, metric: str | None) -> None:
     metric = next(
         (name for name in names if not metric or name == metric or name.endswith(f".{metric}")), None
     )
-    panels = {metric: [row.scores.get(metric) for row in rows]} if metric else {}
+    panels = {printable(metric): [row.scores.get(metric) for row in rows]} if metric else {}
     panels |= {
         "coefficient": [row.coefficient for row in rows],
         "distance from\nthe reference": [row.distance for row in rows],
@@ -50,7 +51,9 @@ def plot(found: Inspection, path: str, metric: str | None) -> None:
     axes[-1].set_xlabel(unit)
     axes[-1].xaxis.set_major_locator(MaxNLocator(integer=True))
     image = io.BytesIO()
-    figure.savefig(image, format=kind, dpi=110)
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # They quote the characters that the font lacks.
+        figure.savefig(image, format=kind, dpi=110)
     write_file(paths.clean(path), image.getvalue())
 
 

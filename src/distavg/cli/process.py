@@ -1,19 +1,22 @@
 """This process as one of possibly many ranks: who speaks, signals, and how it ends."""
 
 import contextlib
+import gc
 import json
 import os
 import signal
 import sys
+import threading
 import time
+from collections.abc import Callable
 from typing import TYPE_CHECKING, NoReturn
 
-from distavg.cli.terminal import printable, say
-from distavg.errors import redact
-from distavg.options import Options
+from distavg.cli.terminal import say
+from distavg.errors import DistavgError
 
 if TYPE_CHECKING:
     from distavg.engine.team import Team
+    from distavg.options import Options
 
 _LINGER_SECONDS = 3
 
@@ -25,13 +28,26 @@ class Process:
     def __init__(self) -> None:
         self.is_launched = {"RANK", "WORLD_SIZE", "MASTER_ADDR"} <= os.environ.keys()
         self.team: Team | None = None
+        self.signalled: str | None = None
         self._is_ending = False
+        _open_standard_streams()
+        _handle(signal.SIGINT, lambda *_: self.interrupted("SIGINT"))  # There is nothing to clean up yet.
+        gc.disable()  # Headers are millions of objects and no garbage.
+        os.environ.setdefault(
+            "OPENBLAS_NUM_THREADS", "1"
+        )  # We use no BLAS, and its threads are slow to start.
+
+    def collect_garbage(self) -> None:
+        """From now on. Requests leave cycles behind, and those that fail leave their buffers in them."""
+        if not gc.isenabled():
+            gc.freeze()
+            gc.enable()
 
     @property
     def speaks(self) -> bool:
         return self.team.speaks if self.team else not self.is_launched or os.environ["RANK"] == "0"
 
-    def join(self, options: Options) -> "Team":
+    def join(self, options: "Options") -> "Team":
         if self.is_launched:
             from distavg.engine.group import join
         else:
@@ -42,31 +58,35 @@ class Process:
 
     def catch_signals(self) -> None:
         for number in (signal.SIGTERM, signal.SIGHUP, signal.SIGINT):
-            if signal.getsignal(number) is not signal.SIG_IGN:
-                signal.signal(number, self._on_signal)
+            _handle(number, self._on_signal)
+        sys.unraisablehook = self._on_unraisable
 
     def _on_signal(self, number: int, _: object) -> None:
         if not (self._is_ending or (self.team and self.team.failed)):
-            self._is_ending = True
-            raise self.Signalled(signal.Signals(number).name)
+            self._is_ending, self.signalled = True, signal.Signals(number).name
+            raise self.Signalled
+
+    def _on_unraisable(self, unraisable: "sys.UnraisableHookArgs") -> None:
+        """A signal that lands in a finalizer is swallowed there, and so is sent again."""
+        if not (isinstance(unraisable.exc_value, self.Signalled) and self.signalled):
+            sys.__unraisablehook__(unraisable)
+            return
+        self._is_ending = False
+        threading.Timer(0.01, os.kill, (os.getpid(), signal.Signals[self.signalled])).start()
 
     def interrupted(self, name: str) -> NoReturn:
         # When a rank dies, torchrun signals the others. So the signal may not be the news.
-        reason = f"Ended by {name}."
+        error = DistavgError(f"Ended by {name}.")
         if self.team and self.team.size > 1:
-            reason = str(self.team.lost(f"Rank {self.team.rank} was ended by {name}."))
-        self.fail(reason, 128 + signal.Signals[name])
+            error = self.team.lost(f"Rank {self.team.rank} was ended by {name}.")
+        self.fail(error, 128 + signal.Signals[name])
 
-    def fail(self, message: str, status: int) -> NoReturn:
+    def fail(self, error: DistavgError, status: int) -> NoReturn:
         self._is_ending = True
         if self.speaks:
-            say(f"distavg: error: {redact(message)}")
+            say(*f"distavg: error: {error}".split("\n"))
         if path := os.environ.get("TORCHELASTIC_ERROR_FILE"):  # torchrun shows it as the root cause.
-            text = (
-                f"distavg: {printable(redact(message))}"
-                if self.speaks
-                else "distavg failed; see the root cause."
-            )
+            text = f"distavg: {error}" if self.speaks else "distavg failed; see the root cause."
             stamp = {"timestamp": str(int(time.time()) + 60 * (not self.speaks))}  # The earliest wins.
             with contextlib.suppress(OSError), open(path, "w") as file:
                 json.dump({"message": {"message": text, "extraInfo": stamp}}, file)
@@ -77,7 +97,19 @@ class Process:
 
     def exit(self, status: int) -> NoReturn:
         """Without the interpreter's teardown, which is slow with torch and waits for threads that hang."""
-        with contextlib.suppress(OSError):
-            sys.stdout.flush()
-            sys.stderr.flush()
+        for stream in (sys.stdout, sys.stderr):
+            with contextlib.suppress(OSError, RuntimeError):  # The latter, if a signal came in mid-write.
+                stream.flush()
         os._exit(status)
+
+
+def _handle(number: int, handler: Callable[[int, object], None]) -> None:
+    if signal.getsignal(number) is not signal.SIG_IGN:
+        signal.signal(number, handler)
+
+
+def _open_standard_streams() -> None:
+    """A closed one becomes /dev/null. Or an output would get its descriptor, and with it others' messages."""
+    for name, mode in (("stdin", "r"), ("stdout", "w"), ("stderr", "w")):
+        if getattr(sys, name) is None:
+            setattr(sys, name, open(os.devnull, mode))  # noqa: SIM115

@@ -61,7 +61,7 @@ def report(report: Report) -> Iterator[str]:
     for output in report.outputs:
         first, count = output.checkpoints[0].path, counted(len(output.checkpoints), "checkpoint")
         if output.already_done:
-            yield f"{output.path} is already done: its {count} have not changed."
+            yield f"{output.path} is already done: it is the average of {count}, as they are now."
             continue
         between = f"{first} to " * (len(output.checkpoints) > 1) + output.checkpoints[-1].path
         yield f"Averaged {count} ({between}) into {output.path} ({size(output.bytes)})"

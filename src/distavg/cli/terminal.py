@@ -6,26 +6,31 @@ import time
 from collections.abc import Sequence
 from typing import Any
 
+from distavg.errors import OutputError, printable
+
 _LOG_SECONDS = 10
 
 
-def printable(text: str) -> str:
-    """Control characters as escapes, so that no name can command the terminal."""
-    return "".join(c if c.isprintable() or c == "\n" else c.encode("unicode_escape").decode() for c in text)
-
-
-def say(text: str) -> None:
+def say(*lines: str) -> None:
     with contextlib.suppress(OSError):
-        print(printable(text), file=sys.stderr, flush=True)
+        print(*map(printable, lines), sep="\n", file=sys.stderr, flush=True)
 
 
-def answer(text: str) -> None:
+def show(*lines: str) -> None:
+    """To stdout, for a person."""
+    answer(*map(printable, lines))
+
+
+def answer(*lines: str) -> None:
     """To stdout, where a program may be waiting for a path exactly as it is."""
-    with contextlib.suppress(BrokenPipeError):
-        sys.stdout.buffer.write(
-            ((printable(text) if sys.stdout.isatty() else text) + "\n").encode(errors="surrogateescape")
-        )
+    text = "".join(f"{printable(line) if sys.stdout.isatty() else line}\n" for line in lines)
+    try:
+        sys.stdout.buffer.write(text.encode(errors="surrogateescape"))
         sys.stdout.flush()
+    except BrokenPipeError:
+        pass  # The reader has seen enough.
+    except OSError as error:
+        raise OutputError(f"The standard output could not be written: {error.strerror}.") from None
 
 
 def size(count: float) -> str:
@@ -40,7 +45,8 @@ def table(rows: Sequence[Sequence[object]]) -> list[str]:
     """The first row is the heading. A column that has no values is dropped."""
     columns = [c for c in zip(*rows, strict=True) if any(cell not in (None, "") for cell in c[1:])]
     texts = [[_cell(cell) for cell in column] for column in columns]
-    padded = [[text.ljust(max(map(len, column))) for text in column] for column in texts]
+    widths = [max(map(len, column)) for column in texts]
+    padded = [[text.ljust(width) for text in column] for column, width in zip(texts, widths, strict=True)]
     return ["  " + "  ".join(row).rstrip() for row in zip(*padded, strict=True)]
 
 

@@ -11,6 +11,7 @@ from typing import Any, Protocol
 import numpy as np
 
 from distavg.engine.halves import Halves
+from distavg.formats.dtypes import SIZES
 from distavg.planning.tasks import Task
 
 Array = Any  # A flat np.ndarray or torch.Tensor.
@@ -32,6 +33,9 @@ class Arrays(Protocol):
         """Bytes on the device."""
 
     def view(self, memory: Array, start: int, count: int, dtype: str) -> Array: ...
+
+    def scratch(self, use: str, count: int, dtype: str) -> Array:
+        """This thread's space on the device for one `use`. That of "term" lasts until the next `add`."""
 
     def widen(self, data: memoryview, dtype: str, wide: str) -> Array:
         """The numbers on the device, valid until this thread's next call."""
@@ -73,7 +77,10 @@ def aligned(size: int) -> memoryview:
     """Anonymous pages. Reads into them are up to three times as fast as into a bytearray."""
     is_huge = size >= _HUGE_PAGE // 2 and hasattr(mmap, "MADV_HUGEPAGE")
     whole = size + -size % _HUGE_PAGE if is_huge else max(size, 1)
-    pages = mmap.mmap(-1, whole, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+    try:
+        pages = mmap.mmap(-1, whole, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+    except OSError as error:
+        raise MemoryError(f"{whole:,} bytes could not be allocated") from error
     if is_huge:
         with contextlib.suppress(OSError):  # The last, partly used one stays small if it is a mere tail.
             pages.madvise(mmap.MADV_HUGEPAGE, 0, whole - _HUGE_PAGE * (0 < size % _HUGE_PAGE < size // 2))
@@ -83,8 +90,7 @@ def aligned(size: int) -> memoryview:
 class NumpyArrays(threading.local):
     def __init__(self, numbers: int, staging: int) -> None:
         self.staging = aligned(staging)
-        self._wide = self.memory(8 * numbers)
-        self._spare = self.memory(8 * numbers)
+        self._scratch = {use: self.memory(8 * numbers) for use in ("wide", "term")}
         self._halves = Halves(*(self.memory(4 * numbers + 4) for _ in range(3)))
 
     def host(self, size: int) -> memoryview:
@@ -96,6 +102,12 @@ class NumpyArrays(threading.local):
     def view(self, memory: Array, start: int, count: int, dtype: str) -> Array:
         return np.frombuffer(memory, dtype, count, start)
 
+    def scratch(self, use: str, count: int, dtype: str) -> Array:
+        size = count * SIZES[dtype]
+        if use not in self._scratch or len(self._scratch[use]) < size:
+            self._scratch[use] = self.memory(1 << (size - 1).bit_length())
+        return self.view(self._scratch[use], 0, count, dtype)
+
     def widen(self, data: memoryview, dtype: str, wide: str) -> Array:
         if dtype in _HALVES:
             values, dtype = self._halves.widen(np.frombuffer(data, np.uint16), dtype), "float32"
@@ -103,7 +115,7 @@ class NumpyArrays(threading.local):
             values = np.frombuffer(data, dtype)
         if dtype == wide:
             return values
-        widened = self.view(self._wide, 0, len(values), wide)
+        widened = self.scratch("wide", len(values), wide)
         widened[...] = values
         return widened
 
@@ -113,7 +125,9 @@ class NumpyArrays(threading.local):
         elif weight == 1:
             total += values
         else:
-            total += np.multiply(values, weight, out=np.frombuffer(self._spare, values.dtype, len(values)))
+            total += np.multiply(
+                values, weight, out=np.frombuffer(self._scratch["term"], values.dtype, len(values))
+            )
 
     def divide(self, total: Array, divisor: float) -> None:
         total /= divisor

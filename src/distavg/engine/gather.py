@@ -1,5 +1,6 @@
 """Read a range of a tensor whose blocks are not stored in the output's order."""
 
+import contextlib
 import math
 import os
 import tempfile
@@ -10,9 +11,10 @@ from typing import IO, Any
 
 import numpy as np
 
-from distavg.errors import InputError, OutputError
+from distavg.errors import InputError
 from distavg.formats.blocks import Block, Shape, Stored, axis_order, row_major, span
 from distavg.formats.dtypes import DTYPES, SIZES, SUMMABLE
+from distavg.formats.filesink import no_room
 
 Fetch = Callable[[int, int, int], memoryview]  # A record, an offset and a size to those bytes.
 _OPAQUE = {1: np.uint8, 2: np.uint16, 4: np.uint32, 8: np.uint64, 16: np.complex128}
@@ -44,7 +46,7 @@ class Spill:
         try:
             if self._file is None:
                 self._file = tempfile.TemporaryFile()  # noqa: SIM115
-                weakref.finalize(self, self._file.close)
+                weakref.finalize(self, _close, self._file)
             start = self._file.tell()
             for first in range(0, block.size, _SLAB):
                 for origin, box in _boxes(block.shape, first, min(first + _SLAB, block.size)):
@@ -53,10 +55,13 @@ class Spill:
                     self._file.write(slab.data)
             self._file.flush()
         except OSError as error:
-            raise OutputError(
-                f"A transposed tensor does not fit {tempfile.gettempdir()}: {error.strerror}."
-            ) from None
+            raise no_room("A transposed tensor", error) from None
         return start
+
+
+def _close(file: IO[bytes]) -> None:
+    with contextlib.suppress(OSError):  # It would flush again what did not fit.
+        file.close()
 
 
 def _slices(origin: Shape, box: Shape) -> tuple[slice, ...]:

@@ -4,8 +4,9 @@ import concurrent.futures
 import hashlib
 import os
 import pickle
+import re
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from datetime import timedelta
 from typing import Any, TypeVar, cast
@@ -15,12 +16,16 @@ import torch
 import torch.distributed as dist
 
 from distavg.engine.rollcall import RollCall
-from distavg.engine.team import TICK_SECONDS, Status, Team, in_thread
+from distavg.engine.team import TICK_SECONDS, Status, Team
 from distavg.errors import DistavgError, RankError, UsageError
 from distavg.options import Options
+from distavg.threads import in_thread
 
 T = TypeVar("T")
 _SHORTEST_JOIN_SECONDS = 120  # Ranks start at different times, however brisk the run is to be.
+_COLUMNS = 4  # Of a rank's row in a round: whether it has failed, and three counts.
+_EXTRA_VALUES = 1024  # A bucket's CRCs travel with a round, as far as they fit.
+_STACK_LINE = re.compile(r"frame #\d+: |Exception raised from |<omitting python frames>")
 
 
 class Group(Team):
@@ -47,9 +52,7 @@ class Group(Team):
                     f"Rank {self.rank} heard nothing from the others for {self.timeout:g} seconds."
                 )
         if error := future.exception():
-            raise self.lost(
-                f"Rank {self.rank} lost its connection to the others: {str(error).partition(chr(10))[0]}"
-            )
+            raise self.lost(f"Rank {self.rank} lost its connection to the others: {_cause(error)}")
         return future.result()
 
     def lost(self, reason: str) -> RankError:
@@ -59,37 +62,53 @@ class Group(Team):
             reason, self.speaks = self.roll_call.verdict(reason)
         return RankError(reason)
 
-    def _table(self, row: list[int], maxima: Any = None) -> list[list[int]]:
-        """Every rank's row of counts, on every rank. If all start with 0, `maxima` is all-reduced too."""
-        table = np.zeros((self.size, len(row)), np.int64)
-        table[self.rank] = row
-        both = torch.from_numpy(np.append(table, np.zeros(0, np.int64) if maxima is None else maxima))
-        both, options = both.to(self._talks_on), dist.AllreduceOptions()
+    def _maximum(self, values: Any) -> Any:
+        """The greatest of each of these int64 values over the ranks."""
+        tensor, options = torch.from_numpy(values).to(self._talks_on), dist.AllreduceOptions()
         options.reduceOp = dist.ReduceOp.MAX  # type: ignore[assignment]
-        self._collective(lambda: self._control.allreduce([both], options))
-        reduced = both.cpu().numpy()
-        table[:] = reduced[: table.size].reshape(table.shape)
-        if maxima is not None and not table[:, 0].any():
-            maxima[:] = reduced[table.size :].reshape(maxima.shape)
-        rows: list[list[int]] = table.tolist()
-        return rows
+        self._collective(lambda: self._control.allreduce([tensor], options))
+        return tensor.cpu().numpy()
+
+    def _round(
+        self, counts: Sequence[int], error: BaseException | None = None, extra: Any = ()
+    ) -> tuple[list[list[int]], Any]:
+        """Every rank's `counts`, and the maxima of `extra`. If any rank has an error, all raise it.
+
+        Every other collective follows a round, and all rounds have one size. So a rank that has failed can
+        say so in the next round, whatever the others are doing.
+        """
+        message = np.zeros(self.size * _COLUMNS + _EXTRA_VALUES, np.int64)
+        message[self.rank * _COLUMNS :][: 1 + len(counts)] = [error is not None, *counts]
+        message[self.size * _COLUMNS :][: len(extra)] = extra
+        message = self._maximum(message)
+        table = message[: self.size * _COLUMNS].reshape(self.size, _COLUMNS)
+        if table[:, 0].any():
+            self.failed, first = True, int(table[:, 0].argmax())
+            told = self._broadcast(error and _portable(error, self.rank), first)
+            raise error if error and first == self.rank else told
+        return table[:, 1 : 1 + len(counts)].tolist(), message[self.size * _COLUMNS :][: len(extra)]
 
     def _exchange(self, is_busy: bool, error: BaseException | None, maxima: Any) -> Status:
-        table = self._table([is_busy, error is not None, self.meter.steps, self.meter.bytes], maxima)
-        busy, failed, steps, sizes = zip(*table, strict=True)
-        if any(failed):
-            self.failed, first = True, failed.index(1)
-            told = error if isinstance(error, DistavgError) else RankError(f"Rank {first} failed: {error!r}")
-            told = self._broadcast(told, first)
-            raise error if error and first == self.rank else told
+        flat = np.zeros(0, np.int64) if maxima is None else maxima.reshape(-1)
+        counts = [is_busy, self.meter.steps(), self.meter.bytes]
+        table, extra = self._round(counts, error, flat[:_EXTRA_VALUES])
+        busy, steps, sizes = zip(*table, strict=True)
+        if not any(busy):
+            flat[:_EXTRA_VALUES] = extra
+            if len(flat) > _EXTRA_VALUES:
+                flat[_EXTRA_VALUES:] = self._maximum(flat[_EXTRA_VALUES:].copy())
         return Status([rank for rank, flag in enumerate(busy) if flag], sum(steps), sum(sizes))
 
+    def counts(self, own: int) -> list[int]:
+        """Every rank's number."""
+        return [count for (count,) in self._round([own])[0]]
+
     def _agree(self, opinion: bool) -> bool:
-        return bool(self._table([opinion])[0][0])
+        return bool(self.counts(opinion)[0])
 
     def _padded(self, value: Any, sends: bool) -> torch.Tensor:
         data = bytearray(pickle.dumps(value if sends else None))
-        data += bytes(max(size for (size,) in self._table([len(data)])) - len(data))
+        data += bytes(max(self.counts(len(data))) - len(data))
         return torch.frombuffer(data, dtype=torch.uint8).to(self._talks_on)
 
     def _broadcast(self, value: Any, root: int) -> Any:
@@ -119,13 +138,33 @@ class Group(Team):
             return self._data.allreduce([tensor], dist.AllreduceOptions())
 
         work = self._guarded(start)
-        return in_thread(lambda: _complete(work, self.device))
+
+        def complete() -> None:
+            try:
+                _complete(work, self.device)
+            except RuntimeError as error:
+                raise RankError(f"The all-reduce failed on rank {self.rank}: {_cause(error)}") from None
+
+        return in_thread(complete)
 
     def close(self) -> None:
         if self.roll_call:
             self.roll_call.close()
         if self.owns_data:
             (getattr(self._data, "shutdown", None) or self._data._shutdown)()
+
+
+def _cause(error: BaseException) -> str:
+    """All of torch's message but its C++ stack. NCCL's says what went wrong only after the first line."""
+    lines = str(error).splitlines()
+    return " ".join(line.strip() for line in lines if line.strip() and not _STACK_LINE.match(line))
+
+
+def _portable(error: BaseException, rank: int) -> DistavgError:
+    """What the other ranks are told. An error that is not ours may not survive pickling."""
+    if isinstance(error, DistavgError):
+        return error
+    return RankError(f"Rank {rank} failed: {type(error).__name__}: {_cause(error)}".removesuffix(": "))
 
 
 def _complete(work: Any, device: str) -> None:
@@ -160,7 +199,10 @@ def adopt(group: Any, options: Options) -> Group:
     has_cpu, has_gpu = "cpu:" in backends, "nccl" in backends and torch.cuda.is_available()
     if (wants_gpu(options) and not has_gpu) or (wants_cpu(options) and not has_cpu):
         raise UsageError(f"The device or backend that was asked for does not fit this group ({backends}).")
-    device = current_gpu() if has_gpu and not wants_cpu(options) else "cpu"
+    device = "cpu"
+    if has_gpu and not wants_cpu(options):
+        bound = getattr(group, "bound_device_id", None)  # Binding a group does not make its device current.
+        device = str(bound) if bound is not None else current_gpu()
     return Group(group, group, device, options["timeout"], "cpu" if has_cpu else device)
 
 
@@ -180,7 +222,7 @@ def join(options: Options) -> Group:
     except UsageError:
         raise
     except (RuntimeError, ValueError) as error:
-        raise RankError(f"The ranks could not find each other: {str(error).partition(chr(10))[0]}") from None
+        raise RankError(f"The ranks could not find each other: {_cause(error)}") from None
     group.roll_call = RollCall(store, rank, size)
     return group
 
@@ -207,7 +249,7 @@ def _connect(store: Any, rank: int, size: int, gpu: str | None, options: Options
     else:
         control = gloo(dist.PrefixStore("gloo", store), rank, size, _patience(options))
     group = Group(control, control, "cpu", options["timeout"])
-    gpus = [each for (each,) in group._table([_identity(gpu) if gpu else 0])]
+    gpus = group.counts(_identity(gpu) if gpu else 0)
     without = [rank for rank, each in enumerate(gpus) if not each or gpus.index(each) < rank]
     if without and wants_gpu(options):
         raise UsageError(

@@ -35,7 +35,7 @@ class MemorySink:
         self._target: torch.Tensor | None = None
         self._done = 0
 
-    def open(self) -> None:
+    def open(self, tick: Callable[[], None]) -> None:
         pass
 
     def write(self, data: memoryview) -> None:

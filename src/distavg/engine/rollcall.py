@@ -5,8 +5,9 @@ import threading
 import time
 from typing import Any
 
-from distavg.engine.team import TICK_SECONDS, in_thread
+from distavg.engine.team import TICK_SECONDS
 from distavg.errors import listing
+from distavg.threads import in_thread
 
 _ANSWER_SECONDS = 2.0
 

@@ -7,7 +7,7 @@ from zlib_ng.zlib_ng import crc32, crc32_combine
 
 from distavg import storage
 from distavg.engine.arrays import aligned
-from distavg.errors import FormatError
+from distavg.errors import ChecksumError
 from distavg.formats.blocks import Records
 
 Segment = tuple[int, int, int]  # A record, an offset in it and a size.
@@ -84,12 +84,13 @@ class Source:
             self._starts[record, start] = self._ends[record, end] = (start, end, crc)
         return end - start, crc
 
-    def _damaged(self, record: int) -> FormatError:
+    def _damaged(self, record: int) -> ChecksumError:
         file = self.records.files[self.records.file[record]]
         storage.check_unchanged(file)
-        return FormatError(
+        return ChecksumError(
             f"{file.path} is damaged: the {self.records.size[record]:,} bytes at offset "
-            f"{self.records.start[record]:,} fail their CRC. Copy it again, or leave it out."
+            f"{self.records.start[record]:,} fail their CRC. Copy it again, or leave it out.",
+            path=file.path,
         )
 
     @property

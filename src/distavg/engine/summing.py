@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from distavg.engine.accumulator import BLOCK, Accumulator
 from distavg.engine.arrays import Array, Arrays
 from distavg.engine.buckets import Piece
 from distavg.engine.meter import Meter
@@ -38,7 +39,7 @@ class Space:
 class _Terms(NamedTuple):
     """This rank's share of some rows."""
 
-    uses: dict[int, list[tuple[int, float, bool]]]  # By source: row, weight, and whether it comes first.
+    uses: dict[int, list[tuple[int, float]]]  # By source: row and weight.
     members: list[list[int]]  # By row: places in `uses`.
     divisors: list[float]
 
@@ -53,7 +54,7 @@ def _terms(rows: tuple[Row, ...], mine: frozenset[int]) -> _Terms:
         terms.members.append([place for place, source in enumerate(sources) if source in row.coefficients])
         for place in terms.members[-1]:
             weight = 1.0 if is_mean else row.coefficients[sources[place]]
-            terms.uses[sources[place]].append((number, weight, place == terms.members[-1][0]))
+            terms.uses[sources[place]].append((number, weight))
     return terms
 
 
@@ -83,6 +84,14 @@ class Summer:
             self._arrays.view(space.sums, at - first, piece.count, piece.recipe.sum) for at in piece.sums_at
         ]
 
+    def _accumulators(self, piece: Piece, space: Space, terms: _Terms) -> list[Accumulator]:
+        totals, count, dtype = self._totals(piece, space), piece.count, piece.recipe.sum
+        blocks: list[Array | None] = [None] * len(totals)
+        if totals and len(terms.uses) > BLOCK:
+            room = self._arrays.scratch("blocks", len(totals) * count, dtype)
+            blocks = [room[row * count : (row + 1) * count] for row in range(len(totals))]
+        return [Accumulator(self._arrays, *pair, dtype) for pair in zip(totals, blocks, strict=True)]
+
     def _cells(self, piece: Piece, space: Space, row: int) -> Any:
         start = piece.cells_at + row * len(piece.parts)
         return space.crcs[:, start : start + len(piece.parts)]
@@ -90,7 +99,7 @@ class Summer:
     def add_up(self, piece: Piece, space: Space) -> None:
         arrays, recipe, terms = self._arrays, piece.recipe, self._terms(piece.recipe.rows)
         size, taps = piece.count * SIZES[recipe.read], self._sampler.taps(piece)
-        totals, staging, seen = self._totals(piece, space), arrays.staging[:size], array("I")
+        sums, staging, seen = self._accumulators(piece, space, terms), arrays.staging[:size], array("I")
         # Bytes that may go out unchanged are read straight to where they will be needed.
         kept = {source: space.host[at : at + size] for source, at in piece.kept_at.items()}
         sources = ((self._source(source), kept.get(source, staging)) for source in terms.uses)
@@ -101,18 +110,18 @@ class Summer:
             seen.extend(crcs)
             for name, start, end in taps:
                 self._sampler.take(source, name, data[start:end], piece, arrays)
-            if totals:
+            if sums:
                 values = arrays.widen(data, recipe.read, recipe.sum)
-                for row, weight, is_first in uses:
-                    arrays.add(totals[row], values, weight, is_first)
+                for row, weight in uses:
+                    sums[row].add(values, weight)
             self._meter.advance(size)
+        for accumulator in sums:
+            accumulator.finish()
         table = np.array(seen, np.int64).reshape(-1, len(piece.parts))
         for row, members in enumerate(terms.members):
             if members:
                 own = table if len(members) == len(table) else table[members]
                 self._cells(piece, space, row)[:] = own.max(0), -own.min(0)
-            elif totals:
-                totals[row][...] = 0
 
     def finish(self, piece: Piece, space: Space) -> None:
         recipe, totals = piece.recipe, self._totals(piece, space)

@@ -5,14 +5,15 @@ going. So a slow rank is told from a dead one, and one rank's failure is soon ev
 """
 
 import concurrent.futures
-import threading
+import contextlib
 import time
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterator
 from concurrent.futures import Future
 from typing import Any, NamedTuple, TypeVar
 
 from distavg.engine.meter import Meter
 from distavg.errors import RankError, listing
+from distavg.threads import in_thread
 
 T = TypeVar("T")
 TICK_SECONDS = 0.2
@@ -22,20 +23,6 @@ class Status(NamedTuple):
     busy: list[int]  # Ranks.
     steps: int
     bytes: int
-
-
-def in_thread(function: Callable[[], T]) -> "Future[T]":
-    """A daemon thread, so that one that hangs cannot keep the process alive."""
-    future: Future[T] = Future()
-
-    def work() -> None:
-        try:
-            future.set_result(function())
-        except BaseException as error:
-            future.set_exception(error)
-
-    threading.Thread(target=work, name="distavg", daemon=True).start()
-    return future
 
 
 class Team:
@@ -48,6 +35,7 @@ class Team:
         self.device, self.timeout = device, timeout
         self.meter = Meter()
         self.on_progress: Callable[[int], None] = lambda _: None
+        self._bytes = 0  # Read by all ranks, as last heard.
         self.failed = False
         self.speaks = self.rank == 0  # Whether this rank is the one to tell the user.
 
@@ -59,10 +47,8 @@ class Team:
         """
         steps, since = -1, 0.0
         while True:
-            done, pending = concurrent.futures.wait(futures, TICK_SECONDS, concurrent.futures.FIRST_EXCEPTION)
-            errors = (future.exception() for future in futures if future in done)
-            status = self._exchange(bool(pending), next(filter(None, errors), None), maxima)
-            self.on_progress(status.bytes)
+            status = self._exchange(*self._tick(futures), maxima)
+            self._bytes = status.bytes
             if not status.busy:
                 return
             if status.steps != steps:
@@ -75,9 +61,34 @@ class Team:
                     "If it is merely slow, raise --timeout."
                 )
 
+    def _tick(self, futures: Collection["Future[Any]"]) -> tuple[bool, BaseException | None]:
+        """Wait a moment. Returns whether this rank is still busy, and its error if it has one."""
+        try:
+            self.on_progress(self._bytes)
+            done, pending = concurrent.futures.wait(futures, TICK_SECONDS, concurrent.futures.FIRST_EXCEPTION)
+        except (Exception, KeyboardInterrupt) as error:
+            return False, error
+        errors = (future.exception() for future in futures if future in done)
+        return bool(pending), next(filter(None, errors), None)
+
+    @contextlib.contextmanager
+    def sharing_failures(self) -> Iterator[None]:
+        """Tell the other ranks of an error in this rank's main thread, which they would wait for in vain."""
+        try:
+            yield
+        except Exception as error:
+            if not self.failed:
+                self._exchange(False, error, None)
+            raise
+
     def call(self, function: Callable[[], T]) -> T:
         """Each rank's own `function`."""
-        future = in_thread(function)
+
+        def watched() -> T:
+            with self.meter.watching_this_thread():
+                return function()
+
+        future = in_thread(watched)
         self.wait([future])
         return future.result()
 
@@ -89,7 +100,7 @@ class Team:
         if error:
             self.failed = True
             raise error
-        return Status([0] * is_busy, self.meter.steps, self.meter.bytes)
+        return Status([0] * is_busy, self.meter.steps(), self.meter.bytes)
 
     def _agree(self, opinion: bool) -> bool:
         """Rank 0's opinion: clocks differ."""

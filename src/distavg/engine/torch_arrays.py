@@ -32,6 +32,9 @@ class TorchArrays(threading.local):
             self._scratch[use] = self.memory(1 << (size - 1).bit_length())
         return self._scratch[use][:size].view(dtype)
 
+    def scratch(self, use: str, count: int, dtype: str) -> Array:
+        return self._room(use, count, getattr(torch, dtype))
+
     @cached_property
     def _stream(self) -> torch.cuda.Stream:
         return torch.cuda.Stream(self._device)  # type: ignore[no-untyped-call]

@@ -1,21 +1,20 @@
 """Checkpoint formats: headers in, scripts out. Nothing here imports torch or runs a pickle."""
 
-import json
-from typing import Any
-
 from distavg import storage
 from distavg.errors import OutputError
 from distavg.formats import dcp, huggingface, safetensors, singlefile, torchfile
 from distavg.formats.blocks import Checkpoint
-from distavg.formats.script import Contents, FileSink
-from distavg.formats.window import parsing
-from distavg.storage import File, paths
+from distavg.formats.script import Contents, Record, Script, holes_of, later
+from distavg.formats.window import nesting
+from distavg.storage import File, manifest, paths
 
 
 def read(file: File) -> Checkpoint:
     if not file.is_folder:
         return singlefile.read(file)
     files = storage.children(file.path)
+    if manifest.NAME in files:
+        manifest.check_finished(file.path)
     return dcp.read(file.path, files) if dcp.METADATA in files else huggingface.read(file.path)
 
 
@@ -33,11 +32,11 @@ def has_envelope(path: str, contents: Contents) -> bool:
     return not (name.endswith(".safetensors") or inherits)
 
 
-def file_sink(path: str, contents: Contents, noted: dict[str, Any], replace: bool) -> FileSink:
-    """A sink in the format that the path's suffix names, or else in the reference's."""
-    reference, record = contents.reference, json.dumps(noted)
+def lay_out(path: str, contents: Contents, record: Record) -> dict[str, Script]:
+    """The output's files by name, in the format that the path's suffix names, or else in the reference's."""
+    reference = contents.reference
     is_torch = paths.name(path).endswith(singlefile.TORCH_SUFFIXES)
-    with parsing(reference.path):
+    with nesting(reference.path):
         if not has_envelope(path, contents):
             values = safetensors.flat_tensors(contents, path)
             scripts = {"": safetensors.script(values, contents, reference.metadata, record)}
@@ -50,8 +49,9 @@ def file_sink(path: str, contents: Contents, noted: dict[str, Any], replace: boo
                 "--keep-optimizer copies a folder's optimizer files, so it needs a folder output."
             )
         else:
-            scripts = {"": torchfile.script(contents.tree, contents.slot, record)}
-    if "" not in scripts:  # It comes first and lists the rest, so that a part of a folder is known for one.
-        listed = json.dumps(noted | {"files": list(scripts)}, indent=2) + "\n"
-        scripts = {huggingface.RECORD: [listed.encode()], **scripts}
-    return FileSink(path, scripts, replace)
+            scripts = {"": torchfile.script(contents.tree, contents.slot, record, contents.pickles)}
+    record.holes = holes_of(scripts)
+    if "" not in scripts:
+        record.fields = record.fields if record.is_final else record.fields | {"files": list(scripts)}
+        scripts[manifest.NAME] = [later(lambda: record.text(indent=2).encode() + b"\n")]
+    return scripts

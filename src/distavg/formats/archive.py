@@ -7,6 +7,7 @@ from functools import partial
 from zlib_ng.zlib_ng import crc32
 
 from distavg.errors import FormatError
+from distavg.formats.footprint import check_tensor_count
 from distavg.formats.script import Hole, Later, Script
 from distavg.formats.window import Window, truncated
 
@@ -17,6 +18,13 @@ _CENTRAL = struct.Struct("<4s6H3I5H2I")
 _HAS_DESCRIPTOR, _UTF8 = 0x8, 0x800
 _EPOCH = 0x21  # 1980-01-01: the same job must give the same bytes.
 _MAX32 = 0xFFFFFFFF
+_END64, _END64_MAGIC = (
+    struct.Struct("<32xQ"),
+    b"PK\x06\x06",
+)  # The zip64 end record, up to its count of entries.
+_OTHER_RECORDS = 16  # Those that hold no tensor.
+
+Content = bytes | Hole | Later
 
 
 class Archive:
@@ -24,6 +32,7 @@ class Archive:
 
     def __init__(self, window: Window) -> None:
         self._window = window
+        check_tensor_count(window.file.path, _stated_count(window) - _OTHER_RECORDS)
         try:
             directory = zipfile.ZipFile(window)
         except zipfile.BadZipFile:
@@ -69,6 +78,13 @@ class Archive:
         return int(info.header_offset + _LOCAL.size + name_size + extra_size)
 
 
+def _stated_count(window: Window) -> int:
+    """How many records a large archive has, without reading its directory. 0 if it does not say."""
+    tail = window.tail(128)
+    start = tail.rfind(_END64_MAGIC, 0, len(tail) - _END64.size)
+    return 0 if start < 0 else int(_END64.unpack_from(tail, start)[0])
+
+
 def _infer_starts(infos: list[zipfile.ZipInfo], end: int) -> dict[zipfile.ZipInfo, int]:
     """Where each record's data starts, without a read for each local header.
 
@@ -87,7 +103,7 @@ def _infer_starts(infos: list[zipfile.ZipInfo], end: int) -> dict[zipfile.ZipInf
     return starts
 
 
-def script(records: dict[str, bytes | Hole]) -> Script:
+def script(records: dict[str, Content]) -> Script:
     """An archive that is written front to back: each CRC follows its data."""
     items: Script = []
     entries = []
@@ -112,11 +128,13 @@ def script(records: dict[str, bytes | Hole]) -> Script:
     return items
 
 
-def _crc(content: bytes | Hole) -> int:
-    return crc32(content) if isinstance(content, bytes) else content.crc
+def _crc(content: Content) -> int:
+    if isinstance(content, Hole):
+        return content.crc
+    return crc32(content if isinstance(content, bytes) else content.make())
 
 
-def _descriptor(content: bytes | Hole, size: int) -> bytes:
+def _descriptor(content: Content, size: int) -> bytes:
     return struct.pack("<4sI2Q" if size >= _MAX32 else "<4s3I", b"PK\x07\x08", _crc(content), size, size)
 
 
@@ -127,7 +145,7 @@ def _zip64_extra(size: int, position: int) -> bytes:
     return struct.pack(f"<2H{len(wide)}Q", 1, 8 * len(wide), *wide)
 
 
-def _central_entry(name: bytes, content: bytes | Hole, size: int, position: int) -> bytes:
+def _central_entry(name: bytes, content: Content, size: int, position: int) -> bytes:
     extra = _zip64_extra(size, position)
     size, position = min(size, _MAX32), min(position, _MAX32)
     start = (b"PK\x01\x02", 45, 45, _HAS_DESCRIPTOR | _UTF8, 0, 0, _EPOCH, _crc(content), size, size)

@@ -11,12 +11,12 @@ from distavg.errors import FormatError
 from distavg.formats import inert, repickle, torchfile, unpickle
 from distavg.formats.blocks import Checkpoint, Records, Shape, Slot, Stored, Tensor, row_major
 from distavg.formats.dtypes import SIZES
-from distavg.formats.huggingface import RECORD
+from distavg.formats.footprint import check_tensor_count
 from distavg.formats.inert import Node, Path, instance, named
 from distavg.formats.repickle import Place
 from distavg.formats.script import Contents, Hole, Script, size_of
-from distavg.formats.window import Window, check_tensor_count, parsing, truncated
-from distavg.storage import File
+from distavg.formats.window import Window, parsing, truncated
+from distavg.storage import File, manifest
 
 METADATA = ".metadata"
 _MODULE = "torch.distributed.checkpoint.metadata"
@@ -111,8 +111,8 @@ def _size(value: Any) -> Shape:
 def read(path: str, files: dict[str, File]) -> Dcp:
     checkpoint = Dcp(path, "DCP folder", {}, Records(), files=files)
     checkpoint.records.add_file(file := files[METADATA])
-    if RECORD in files:
-        checkpoint.record = storage.read_text(files[RECORD])
+    if manifest.NAME in files:
+        checkpoint.record = storage.read_text(files[manifest.NAME])
     with contextlib.closing(storage.reader(file)) as reader, parsing(file.path):
         metadata = unpickle.loads(Window(file, reader).at(0, file.size)).attributes
         check_tensor_count(path, len(metadata["state_dict_metadata"]))
@@ -192,7 +192,7 @@ def scripts(reference: Dcp, contents: Contents) -> dict[str, Script]:
             items = dict(_chunks(slot))
             entries[name] = _tensor_entry(slot, [box for box in items if box])
         else:
-            items = {None: torchfile.script(value, contents.slot, None)}
+            items = {None: torchfile.script(value, contents.slot)}
             entries[name] = instance(_MODULE, "BytesStorageMetadata", None)
         for number, (box, item) in enumerate(items.items()):
             if position >= _FILE_BYTES:
@@ -234,7 +234,7 @@ def _chunks(slot: Slot) -> Iterator[tuple[tuple[Shape, Shape] | None, Script]]:
         part = Slot(slot.dtype, shape, row_major(shape))
         place = Place(part, "0", part.size)
         pickled = repickle.dumps(Tensor(Stored(slot.dtype, shape, ())), lambda _, place=place: place)  # type: ignore[misc]
-        yield (origin, shape), torchfile.assemble(pickled, {"0": Hole(slot, row * row_size, part.size, True)})
+        yield (origin, shape), torchfile.assemble(pickled, {"0": Hole(slot, row * row_size, part.size)})
 
 
 def _as_size(shape: Shape) -> Node:

@@ -9,14 +9,13 @@ from typing import Any
 from natsort import natsorted
 
 from distavg import storage
-from distavg.errors import FormatError, listing
+from distavg.errors import FormatError, InputError, listing
 from distavg.formats import inert, safetensors, singlefile, torchfile
 from distavg.formats.blocks import Checkpoint, Records
 from distavg.formats.script import Contents, Hole, Script
-from distavg.formats.window import parsing
-from distavg.storage import File
+from distavg.formats.window import parsing, read_json
+from distavg.storage import File, manifest
 
-RECORD = "distavg.json"
 STANDARD_WEIGHTS = re.compile(
     r"(model|pytorch_model|adapter_model|diffusion_pytorch_model|pytorch_lora_weights)"
     r"(\.([a-z_]+|[a-z]{2}\d\d?))?\.(safetensors|bin)(\.index(\.\w+)?\.json)?"
@@ -58,52 +57,93 @@ class Folder(Checkpoint):
         return {name: component.tree for name, component in self.components.items()}
 
 
-def _all_files(path: str, depth: int = 2) -> dict[str, File]:
-    found = {}
-    for name, file in natsorted(storage.children(path).items()):
-        if name.startswith(".") or file.is_stream:
-            continue
-        if not file.is_folder:
-            found[name] = file
-        elif depth and not re.fullmatch(r"(global_step|optimizer_|checkpoint-)\d+|runs|wandb", name):
-            found |= {f"{name}/{inner}": child for inner, child in _all_files(file.path, depth - 1).items()}
-    return found
+@dataclass
+class _Listing:
+    """By name in the folder. What lies behind a link to a folder may be anything, and is kept apart."""
 
+    files: dict[str, File] = field(default_factory=dict)
+    linked: dict[str, File] = field(default_factory=dict)
+    links: list[str] = field(default_factory=list)
 
-def _read_json(file: File) -> Any:
-    with parsing(file.path):
-        return json.loads(storage.read_text(file))
+    def add(self, path: str, prefix: str = "", depth: int = 2) -> None:
+        for name, file in natsorted(storage.children(path).items()):
+            if name.startswith(".") or file.is_stream:
+                continue
+            if not file.is_folder:
+                self.files[prefix + name] = file
+            elif not depth or re.fullmatch(r"(global_step|optimizer_|checkpoint-)\d+|runs|wandb", name):
+                continue
+            elif storage.is_link(file.path):
+                self._add_linked(prefix + name, file)
+            else:
+                self.add(file.path, f"{prefix}{name}/", depth - 1)
+
+    def _add_linked(self, link: str, folder: File) -> None:
+        """A model there is a component, with its config. Shards there count if an index lists them."""
+        try:
+            inside = {
+                name: file for name, file in storage.children(folder.path).items() if not file.is_folder
+            }
+        except InputError:
+            inside = {}
+        has_model = any(map(STANDARD_WEIGHTS.fullmatch, inside))
+        for name, file in natsorted(inside.items()):
+            is_model = has_model and (name in _CONFIGS or STANDARD_WEIGHTS.fullmatch(name))
+            (self.files if is_model else self.linked)[f"{link}/{name}"] = file
+        self.links.append(link)
 
 
 def read(path: str) -> Folder:
-    files = _all_files(path)
+    listed = _Listing()
+    listed.add(path)
+    files = listed.files
     folder = Folder(path, "Hugging Face folder", None, Records())
-    if record := files.pop(RECORD, None):
+    if record := files.pop(manifest.NAME, None):
         folder.record = storage.read_text(record)
     entries: dict[str, list[str]] = {}
     for name, file in files.items():
         base = posixpath.basename(name)
         if RESUME_STATE.fullmatch(base):
             folder.resume_files[name] = file
+            if file.is_dangling:
+                folder.left_out.append(name)
         elif component := _component_name(name):
             entries.setdefault(component, []).append(name)
-        elif SHARD.fullmatch(base) or _FOREIGN_WEIGHTS.fullmatch(base) or file.size > _SIDE_FILE_BYTES:
+        elif (
+            (file.is_dangling and base not in _CONFIGS)
+            or SHARD.fullmatch(base)
+            or _FOREIGN_WEIGHTS.fullmatch(base)
+            or file.size > _SIDE_FILE_BYTES
+        ):
             folder.left_out.append(name)
         else:
             folder.side_files[name] = file
     for component, names in sorted(entries.items(), key=lambda item: item[0] != "model"):
-        _add_component(folder, component, _choose_entry(folder, names), files)
+        _add_component(folder, component, _choose_entry(folder, names), files | listed.linked)
     if not folder.components:
         raise no_weights(path)
+    folder.left_out = [
+        f"{name} (a dangling link)" if files[name].is_dangling else name for name in folder.left_out
+    ]
+    folder.left_out += _not_followed(listed, folder)
     if list(folder.components) == ["model"]:
         folder.components = {"": folder.components["model"]}
     roots = folder.roots()
     folder.tree = next(iter(roots.values())) if len(roots) == 1 else roots
     for name, file in folder.side_files.items():
         if posixpath.basename(name) in _CONFIGS:
-            folder.configs[name] = _read_json(file)
+            folder.configs[name] = read_json(file)
             folder.records.add_file(file)
     return folder
+
+
+def _not_followed(listed: _Listing, folder: Folder) -> list[str]:
+    used = {name for component in folder.components.values() for name in component.files}
+    followed = {posixpath.dirname(name) for name in used}
+    passed = [name for name in listed.linked if name not in used and posixpath.dirname(name) in followed]
+    return [f"{name} (in a linked folder)" for name in passed] + [
+        f"{link} (a link to a folder)" for link in listed.links if link not in followed
+    ]
 
 
 def no_weights(path: str) -> FormatError:
@@ -151,7 +191,7 @@ def _add_component(folder: Folder, component: str, entry: str, files: dict[str, 
         else:
             folder.components[component] = Component({entry: single}, single.tree, None)
         return
-    index = _read_json(files[entry])
+    index = read_json(files[entry])
     folder.records.add_file(files[entry])
     with parsing(files[entry].path):
         homes = {key: posixpath.join(posixpath.dirname(entry), to) for key, to in index["weight_map"].items()}
@@ -197,7 +237,7 @@ def scripts(folder: Folder, contents: Contents) -> dict[str, Script]:
         else:
             entries |= weights
     if left_out := folder.left_out + hidden:
-        contents.notices.append(f"Neither averaged nor copied from {folder.path}: {listing(left_out)}.")
+        contents.notices.append(f"Neither averaged nor copied from {folder.path}: {listing(left_out, 20)}.")
     files |= entries
     return {name[len(root) :].lstrip("/"): s for name, s in files.items()}
 
@@ -240,7 +280,7 @@ def _weights(component: Component, contents: Contents) -> dict[str, Script]:
     return {
         name: safetensors.script(tree, contents, component.files[name].metadata, None)
         if component.files[name].format == "safetensors"
-        else torchfile.script(tree, contents.slot, None)
+        else torchfile.script(tree, contents.slot, None, contents.pickles)
         for name, tree in _shard_trees(component).items()
     }
 

@@ -1,8 +1,10 @@
 """Pickled objects as plain data: what would be called, with what, and nothing imported or run."""
 
+import itertools
 import struct
 from collections import OrderedDict
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
+from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any
 
@@ -32,6 +34,9 @@ class Global(type):
 
 @lru_cache(4096)
 def named(module: str, name: str) -> Global:
+    if not (module + name).isprintable():
+        raise ValueError("a class has a control character in its name")
+
     def new(cls: Global, /, *args: Any, **kwargs: Any) -> Node:
         return Node(cls, args, kwargs)
 
@@ -43,6 +48,13 @@ class Storage(Tensor):
 
     __slots__ = ("kind",)
     kind: Global
+
+
+@dataclass(eq=False)
+class LongText:
+    """A long string, left as the opcode that it was read as. This is how a NumPy array's bytes are saved."""
+
+    opcode: memoryview
 
 
 class Node:
@@ -125,41 +137,70 @@ def as_number(value: Any) -> float | None:
 def children(value: Any) -> Iterable[tuple[Any, Any]]:
     """What a container holds, by key, index or attribute."""
     if isinstance(value, dict):
-        return list(value.items())
+        return value.items()
     if isinstance(value, list | tuple):
-        return list(enumerate(value))
+        return enumerate(value)
     if type(value) is not Node:
         return ()
-    plain = value.states and value.attributes is value.states[0]
-    unnamed = [*value.elements, *value.args, *(value.kwargs or {}).values(), *(() if plain else value.states)]
-    return [*value.items.items(), *(value.attributes.items() if plain else ()), *enumerate(unnamed)]
+    attributes, unnamed = _inside(value)
+    return itertools.chain(value.items.items(), attributes.items(), enumerate(itertools.chain(*unnamed)))
+
+
+def _inside(node: Node) -> tuple[dict[Any, Any], list[Collection[Any]]]:
+    """Its attributes, if they are a plain dict, and the values that have no name."""
+    has_dict = bool(node.states) and node.attributes is node.states[0]
+    unnamed = [node.elements, node.args, (node.kwargs or {}).values(), () if has_dict else node.states]
+    return node.attributes if has_dict else {}, unnamed
+
+
+def length(value: Any) -> int:
+    """How many children it has."""
+    if type(value) is not Node:
+        return len(value) if is_container(value) else 0
+    attributes, unnamed = _inside(value)
+    return len(value.items) + len(attributes) + sum(map(len, unnamed))
 
 
 _CONTAINERS = frozenset((dict, OrderedDict, list, tuple, Node))
+_BRANCHES = _CONTAINERS | {Tensor, Storage}
 
 
 def is_container(value: Any) -> bool:
     return type(value) in _CONTAINERS
 
 
-def walk(tree: Any, path: Path = ()) -> Iterator[tuple[Path, Any]]:
+def is_flat(value: Any) -> bool:
+    """Whether it is a list or a dict of plain values alone. For millions of them, this is quick to tell."""
+    values = value.values() if isinstance(value, dict) else value
+    return isinstance(value, dict | list | tuple) and _BRANCHES.isdisjoint(map(type, values))
+
+
+def walk(tree: Any, path: Path = (), into_flat: bool = True) -> Iterator[tuple[Path, Any]]:
     """Every value under `tree`, in order; a container or tensor that recurs, only the first time."""
-    seen = set()
-    stack = [(path, tree)]
+    yield path, tree
+    seen = {id(tree)}
+    stack = [(path, iter(children(tree)))] if into_flat or not is_flat(tree) else []
     while stack:
-        path, value = stack.pop()
-        if is_container(value) or isinstance(value, Tensor):
-            if id(value) in seen:
+        outer, rest = stack[-1]
+        for key, value in rest:
+            is_branch = type(value) in _BRANCHES
+            if is_branch and id(value) in seen:
                 continue
-            seen.add(id(value))
-            if len(path) > limits.NESTING:
-                raise RecursionError
-            stack += reversed([((*path, key), child) for key, child in children(value)])
-        yield path, value
+            path = (*outer, key)
+            yield path, value
+            if is_branch:
+                seen.add(id(value))
+                if len(path) > limits.NESTING:
+                    raise RecursionError
+                if is_container(value) and (into_flat or not is_flat(value)):
+                    stack.append((path, iter(children(value))))
+                    break
+        else:
+            stack.pop()
 
 
 def tensors_in(tree: Any, path: Path = ()) -> Iterator[tuple[Path, Tensor]]:
-    return ((at, value) for at, value in walk(tree, path) if isinstance(value, Tensor))
+    return ((at, value) for at, value in walk(tree, path, into_flat=False) if isinstance(value, Tensor))
 
 
 def dotted(path: Path) -> str:

@@ -10,7 +10,12 @@ from typing import Any, NamedTuple
 
 from distavg.formats.blocks import Shape, Slot, Tensor
 from distavg.formats.dtypes import DTYPES, SIZES
-from distavg.formats.inert import FROM_TYPE, Global, Node, Storage, named
+from distavg.formats.inert import FROM_TYPE, Global, LongText, Node, Storage, named
+
+_INERT = (Tensor, Node, Global, LongText)
+_NUMBERS = frozenset((float, int, bool, type(None)))
+_BATCH = 1000  # As in pickle itself.
+_EMPTY_LIST = pickle.dumps([], 2)  # What comes before a list's items, and the last opcode.
 
 
 class Place(NamedTuple):
@@ -36,7 +41,7 @@ def _literal(value: int | Shape) -> bytes:
 class _Pickler(pickle._Pickler):
     """Python's own pickler does the plain values, and keeps the memo."""
 
-    write: Callable[[bytes], Any]
+    write: Callable[[bytes | memoryview], Any]
     memo: dict[int, tuple[int, Any]]
     memoize: Callable[[Any], None]
     get: Callable[[int], bytes]
@@ -46,8 +51,13 @@ class _Pickler(pickle._Pickler):
         self._place = place
 
     def save(self, obj: Any, save_persistent_id: bool = True) -> None:
-        if not isinstance(obj, Tensor | Node | Global) or id(obj) in self.memo:
+        if type(obj) is list and len(obj) > _BATCH and id(obj) not in self.memo:
+            self._save_long_list(obj)
+        elif not isinstance(obj, _INERT) or id(obj) in self.memo:
             super().save(obj)  # type: ignore[misc]
+        elif isinstance(obj, LongText):
+            self.write(obj.opcode)
+            self.memoize(obj)
         elif isinstance(obj, Global):
             self._save_global(obj)
         elif isinstance(obj, Node):
@@ -60,14 +70,23 @@ class _Pickler(pickle._Pickler):
             self.write(pickle.REDUCE)
             self.memoize(obj)
 
+    def _save_long_list(self, values: list[Any]) -> None:
+        """Numbers need no memo, and so can go through the C pickler, which is 50 times as fast."""
+        self.write(pickle.EMPTY_LIST)
+        self.memoize(values)
+        for start in range(0, len(values), _BATCH):
+            batch = values[start : start + _BATCH]
+            if _NUMBERS.issuperset(map(type, batch)):
+                self.write(pickle.dumps(batch, 2)[len(_EMPTY_LIST) - 1 : -1])
+            else:
+                self._save_batch(batch, pickle.APPENDS)
+
     def _save_global(self, name: Global) -> None:
         outer, dot, inner = name.name.rpartition(".")
         if dot:
             self.save(named("__builtin__", "getattr"))
             self.save((named(name.module, outer), inner))
             self.write(pickle.REDUCE)
-        elif "\n" in name.module + name.name:
-            raise ValueError("a class has a line break in its name")
         else:
             self.write(pickle.GLOBAL + f"{name.module}\n{name.name}\n".encode())
         self.memoize(name)

@@ -12,11 +12,13 @@ from distavg.errors import FormatError, OutputError, listing
 from distavg.formats import inert
 from distavg.formats.blocks import Block, Checkpoint, Records, Shape, Stored, Tensor, row_major
 from distavg.formats.dtypes import DTYPES, SIZES
-from distavg.formats.script import Contents, Hole, Script
-from distavg.formats.window import Window, check_tensor_count, truncated
+from distavg.formats.footprint import check_json, check_tensor_count
+from distavg.formats.script import Contents, Hole, Later, Record, Script
+from distavg.formats.window import Window, truncated
 
 _DTYPES = {dtype.safetensors: name for name, dtype in DTYPES.items() if dtype.safetensors}
 _RECORD = "distavg"
+_HEADER_BYTES = 100_000_000
 _CONTENT_HASH = re.compile(r"(sshs_.*hash|modelspec\.hash.*|.*sha256|.*checksum|(model_)?hash)", re.I)
 
 
@@ -34,9 +36,12 @@ def _count(shape: Shape) -> int:
 def read(window: Window, records: Records, file: int) -> Checkpoint:
     path = window.file.path
     header_size = int.from_bytes(window.at(0, 8), "little")
-    header = json.loads(window.at(8, header_size))
+    encoded = window.at(8, header_size)
+    count = encoded.count(b'"data_offsets"')
+    check_tensor_count(path, count)
+    check_json(encoded, path, count)
+    header = json.loads(encoded)
     metadata = {str(key): str(value) for key, value in (header.pop("__metadata__", None) or {}).items()}
-    check_tensor_count(path, len(header))
     data_size = window.size - 8 - header_size
     record = records.add(file, 8 + header_size, data_size)
     tree, ranges = {}, []
@@ -69,7 +74,7 @@ def flat_tensors(contents: Contents, path: str) -> dict[str, Any]:
 
 
 def script(
-    values: dict[str, Any], contents: Contents, metadata: dict[str, str], record: str | None
+    values: dict[str, Any], contents: Contents, metadata: dict[str, str], record: Record | None
 ) -> Script:
     slots = {
         name: contents.slot(tensor, row_major=True)
@@ -78,19 +83,34 @@ def script(
     if unfit := [name for name, slot in slots.items() if not DTYPES[slot.dtype].safetensors]:
         raise OutputError(f"safetensors has no dtype for {listing(map(repr, unfit))}. Write a .pt file.")
     metadata = {"format": "pt"} | {k: v for k, v in metadata.items() if not _CONTENT_HASH.fullmatch(k)}
-    header: dict[str, Any] = {"__metadata__": metadata | ({_RECORD: record} if record else {})}
-    header |= dict.fromkeys(slots)
+    header: dict[str, Any] = dict.fromkeys(slots)
     holes: Script = []
     position = 0
     # Wider dtypes first, which keeps every tensor aligned.
     for name, slot in sorted(slots.items(), key=lambda item: (-SIZES[item[1].dtype], item[1].dtype)):
         offsets = (position, position + slot.size)
         header[name] = {"dtype": DTYPES[slot.dtype].safetensors, "shape": slot.shape, "data_offsets": offsets}
-        holes.append(Hole(slot, 0, slot.size, False))
+        holes.append(Hole(slot, 0, slot.size))
         position += slot.size
-    encoded = json.dumps(header, separators=(",", ":")).encode()
-    encoded += b" " * (-len(encoded) % 8)
-    return [len(encoded).to_bytes(8, "little") + encoded, *holes]
+    entries = _compact(header)[1:]  # Without the brace: the metadata goes before them.
+
+    def head() -> bytes:
+        own = metadata | ({_RECORD: record.text()} if record else {})
+        return b'{"__metadata__":' + _compact(own) + (b"," if header else b"")
+
+    size = len(head()) + len(entries)
+    padding = b" " * (-size % 8)
+    if size + len(padding) > _HEADER_BYTES:
+        raise OutputError(
+            f"The safetensors header would take {size:,} bytes, and that library reads at most "
+            f"{_HEADER_BYTES:,}. Write a .pt file."
+        )
+    length = (size + len(padding)).to_bytes(8, "little")
+    return [Later(8 + size - len(entries), lambda: length + head()), entries + padding, *holes]
+
+
+def _compact(value: Any) -> bytes:
+    return json.dumps(value, separators=(",", ":")).encode()
 
 
 def _plain(values: dict[str, Any], notify: Callable[[str], None]) -> list[tuple[str, Tensor]]:

@@ -1,18 +1,17 @@
-"""An output as data: literal bytes with holes for the tensors, and the sink that streams it."""
+"""An output as data: literal bytes, with holes for the tensors."""
 
-import contextlib
-import tempfile
-from collections.abc import Callable, Generator, Iterable, Iterator
-from dataclasses import dataclass
-from typing import IO, Any, NamedTuple, Protocol
+import json
+import struct
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, Protocol
 
 from zlib_ng.zlib_ng import crc32
 
-from distavg import storage
 from distavg.formats.blocks import Checkpoint, Slot, Tensor
-from distavg.storage import Buffer, File
+from distavg.storage import File
 
-_COPY_BYTES = 4 << 20
+_NO_CRC = "--------"
 
 
 class SlotOf(Protocol):
@@ -33,6 +32,7 @@ class Contents:
     dtype: str | None
     keep_optimizer: bool
     notices: list[str]
+    pickles: dict[bytes, bytes] = field(default_factory=dict)  # The outputs of a sweep share theirs.
 
 
 class Sink(Protocol):
@@ -41,24 +41,26 @@ class Sink(Protocol):
     slots: list[Slot]
     size: int
 
-    def open(self) -> None: ...
+    def open(self, tick: Callable[[], None]) -> None:
+        """`tick` is for signs of progress, during long work that needs no tensor."""
+
     def write(self, data: memoryview) -> None: ...
     def commit(self) -> None: ...
     def abort(self) -> None: ...
 
 
 class Hole:
-    """`size` bytes of a slot, from `start` on. With `checksum`, `crc` is right once the hole is filled."""
+    """`size` bytes of a slot, from `start` on. `crc` is that of the `filled` bytes that it has so far."""
 
-    __slots__ = ("checksum", "crc", "size", "slot", "start")
+    __slots__ = ("crc", "filled", "size", "slot", "start")
 
-    def __init__(self, slot: Slot, start: int, size: int, checksum: bool) -> None:
-        self.slot, self.start, self.size, self.checksum = slot, start, size, checksum
-        self.crc = 0
+    def __init__(self, slot: Slot, start: int, size: int) -> None:
+        self.slot, self.start, self.size = slot, start, size
+        self.crc = self.filled = 0
 
 
 class Later(NamedTuple):
-    """Bytes that depend on the holes before them."""
+    """Bytes that depend on holes. At the start of a file, they are made again when the file is complete."""
 
     size: int
     make: Callable[[], bytes]
@@ -71,103 +73,35 @@ def size_of(script: Script) -> int:
     return sum(len(item) if isinstance(item, bytes) else item.size for item in script)
 
 
-class FileSink:
-    """Writes scripts as the files of a folder, or the script named "" as one file."""
-
-    def __init__(self, path: str, scripts: dict[str, Script], replace: bool) -> None:
-        self._path, self._scripts, self._replace = path, scripts, replace
-        holes = [item for script in scripts.values() for item in script if isinstance(item, Hole)]
-        self.slots = list(dict.fromkeys(hole.slot for hole in holes))
-        self.is_folder = "" not in scripts
-        self.size = sum(map(size_of, scripts.values()))
-        # A format without ties has a slot's bytes under each name. They are kept aside for the later ones.
-        self._repeated = _repeats(holes)
-        self._draft: storage.Draft | None = None
-        self._stream = self._play()
-
-    def open(self) -> None:
-        self._draft = storage.draft(self._path, self._replace)
-        next(self._stream, None)
-
-    def write(self, data: memoryview) -> None:
-        with contextlib.suppress(StopIteration):
-            self._stream.send(data)
-
-    def _play(self) -> Generator[None, memoryview, None]:
-        """Write all that can be written, and pause whenever a hole needs more bytes."""
-        assert self._draft
-        write, pending = self._draft.write, memoryview(b"")
-        kept: dict[tuple[Slot, int], int] = {}
-        with tempfile.SpooledTemporaryFile(_COPY_BYTES) as spool:
-            for name, script in self._scripts.items():
-                self._draft.start(name, size_of(script))
-                for item in script:
-                    if not isinstance(item, Hole):
-                        for chunk in _chunks(item):
-                            write(chunk)
-                    elif (key := (item.slot, item.start)) in kept:
-                        for chunk in _replay(spool, kept[key], item.size):
-                            _fill(item, chunk, write)
-                    else:
-                        if keep := key in self._repeated:
-                            kept[key] = spool.seek(0, 2)
-                        left = item.size
-                        while left:
-                            pending = pending or (yield)
-                            data, pending = pending[:left], pending[left:]
-                            left -= len(data)
-                            _fill(item, data, write)
-                            if keep:
-                                spool.write(data)
-
-    def commit(self) -> None:
-        assert self._draft and self._stream.gi_frame is None, "the output is not complete"  # type: ignore[attr-defined]
-        self._draft.commit()
-
-    def abort(self) -> None:
-        if self._draft:
-            self._draft.abort()
+def holes_of(scripts: dict[str, Script]) -> list[Hole]:
+    return [item for script in scripts.values() for item in script if isinstance(item, Hole)]
 
 
-def write_file(path: str, content: bytes | File) -> None:
-    """Replace a small file, whole or not at all."""
-    sink = FileSink(path, {"": [content]}, replace=True)
-    try:
-        sink.open()
-        sink.commit()
-    finally:
-        sink.abort()
+@dataclass
+class Record:
+    """What an output says of itself. Unless it `is_final`, it gains a CRC of the output's `holes`."""
+
+    fields: dict[str, Any]
+    is_final: bool = False
+    holes: list[Hole] | None = None
+
+    def text(self, indent: int | None = None) -> str:
+        """Its length is the same before and after the holes are filled."""
+        return json.dumps(
+            self.fields if self.is_final else self.fields | {"crc32": self._crc()}, indent=indent
+        )
+
+    def _crc(self) -> str:
+        if self.holes is None or any(hole.filled < hole.size for hole in self.holes):
+            return _NO_CRC
+        crcs = [hole.crc for hole in self.holes]
+        return f"{crc32(struct.pack(f'<{len(crcs)}I', *crcs)):08x}"
+
+    @staticmethod
+    def has_crc(fields: dict[str, Any]) -> bool:
+        return bool(fields.get("crc32", _NO_CRC) != _NO_CRC)
 
 
-def _repeats(holes: list[Hole]) -> set[tuple[Slot, int]]:
-    seen: set[tuple[Slot, int]] = set()
-    repeated: set[tuple[Slot, int]] = set()
-    for hole in holes:
-        key = (hole.slot, hole.start)
-        (repeated if key in seen else seen).add(key)
-    return repeated
-
-
-def _fill(hole: Hole, data: Buffer, write: Callable[[Buffer], None]) -> None:
-    if hole.checksum:
-        hole.crc = crc32(data, hole.crc)
-    write(data)
-
-
-def _chunks(item: bytes | Later | File) -> Iterable[bytes]:
-    if isinstance(item, File):
-        return _copy(item)
-    return (item if isinstance(item, bytes) else item.make(),)
-
-
-def _copy(file: File) -> Iterator[bytes]:
-    with contextlib.closing(storage.reader(file)) as reader:
-        for start in range(0, file.size, _COPY_BYTES):
-            yield reader.read(start, min(_COPY_BYTES, file.size - start))
-    storage.check_unchanged(file)
-
-
-def _replay(spool: IO[bytes], start: int, size: int) -> Iterator[bytes]:
-    spool.seek(start)
-    for done in range(0, size, _COPY_BYTES):
-        yield spool.read(min(_COPY_BYTES, size - done))
+def later(make: Callable[[], bytes]) -> Later:
+    """For bytes that have their length already."""
+    return Later(len(make()), make)

@@ -3,48 +3,22 @@
 import io
 import math
 import pickle
-import re
 from collections import OrderedDict
 from collections.abc import Callable
 from functools import lru_cache
 from typing import Any
 
 from distavg import limits
+from distavg.formats import opcodes
 from distavg.formats.blocks import Block, Shape, Stored, Tensor, span
 from distavg.formats.dtypes import DTYPES, SIZES
-from distavg.formats.inert import FROM_TYPE, Global, Node, Storage, named
+from distavg.formats.inert import FROM_TYPE, Global, LongText, Node, Storage, named
 
 # Given a storage's key and its size in bytes, the record that holds it.
 Locate = Callable[[str, int], int]
 
 _STORAGES = {dtype.storage: name for name, dtype in DTYPES.items()} | {"UntypedStorage": "uint8"}
-_OPCODES = re.compile(
-    rb"(?:[qhK\x80\x82].|[()*\x85-\x89RQtNu}\]abeodls012\x81\x8f-\x94\x97\x98]|r...\x00|[Jj\x84]....|[M\x83].."
-    rb"|X(?:\x01\x00\x00\x00.|\x02\x00\x00\x00..|\x03\x00\x00\x00...)|[G\x95].{8}"
-    rb"|[ci][^\n]*\n[^\n]*\n|[FILPSVg][^\n]*\n|p\d{1,7}\n){0,4096}",
-    re.DOTALL,
-)
-_LENGTH_BYTES = dict.fromkeys(b"UC\x8c\x8a", 1) | dict.fromkeys(b"TXB\x8b", 4)
-_LENGTH_BYTES |= dict.fromkeys(b"\x8d\x8e\x96", 8)
-
-
-def end_of_pickle(data: bytes, position: int = 0) -> int:
-    """Where the pickle ends, or EOFError.
-
-    This must come before unpickling: the unpickler allocates whatever a length or memo index asks for.
-    """
-    while True:
-        start = position
-        position = _OPCODES.match(data, position).end()  # type: ignore[union-attr]
-        if position >= len(data):
-            raise EOFError("its pickle is cut short")
-        opcode = data[position]
-        if width := _LENGTH_BYTES.get(opcode):
-            position += 1 + width + int.from_bytes(data[position + 1 : position + 1 + width], "little")
-        elif opcode == pickle.STOP[0]:
-            return position + 1
-        elif position == start:
-            raise (EOFError if len(data) - position < 1024 else ValueError)("its pickle is not valid")
+_LONG_TEXT_BYTES = 1 << 20
 
 
 @lru_cache(4096)
@@ -63,9 +37,9 @@ def _tuple(value: Any) -> Shape:
 
 
 class _Unpickler(pickle.Unpickler):
-    def __init__(self, data: bytes, locate: Locate | None) -> None:
+    def __init__(self, data: bytes, locate: Locate | None, texts: list[LongText]) -> None:
         super().__init__(io.BytesIO(data), encoding="latin1")  # The encoding is for Python 2's strings.
-        self._locate = locate
+        self._locate, self._texts = locate, texts
 
     def find_class(self, module: str, name: str) -> Any:
         if (module, name) == ("collections", "OrderedDict"):
@@ -75,6 +49,8 @@ class _Unpickler(pickle.Unpickler):
         return named(module, name)
 
     def persistent_load(self, saved: Any) -> Any:
+        if type(saved) is str:
+            return self._texts[int(saved)]
         if saved[0] == "module":  # Legacy files keep a module's source beside its class.
             return saved[1]
         _, kind, key, _, count, *view = saved
@@ -159,5 +135,14 @@ _BUILDERS = {
 
 
 def loads(data: bytes, locate: Locate | None = None) -> Any:
-    end_of_pickle(data)
-    return _Unpickler(data, locate).load()
+    """The opcodes are scanned first: the unpickler allocates whatever a length or a memo index asks for."""
+    view, position = memoryview(data), 0
+    pieces: list[bytes | memoryview] = []
+    texts: list[LongText] = []
+    for _, start, end in opcodes.stretches(data):
+        if end - start > _LONG_TEXT_BYTES and data[start] == pickle.BINUNICODE[0]:
+            pieces += [view[position:start], pickle.PERSID + b"%d\n" % len(texts)]
+            texts.append(LongText(view[start:end]))
+            position = end
+    shortened = b"".join([*pieces, view[position:]]) if texts else data
+    return _Unpickler(shortened, locate, texts).load()

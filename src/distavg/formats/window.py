@@ -2,10 +2,13 @@
 
 import contextlib
 import io
+import json
 from collections.abc import Iterator
+from typing import Any
 
-from distavg import limits
+from distavg import limits, storage
 from distavg.errors import DistavgError, FormatError
+from distavg.formats import footprint
 from distavg.storage import File, Reader
 
 _EDGE_BYTES = 1024
@@ -30,6 +33,7 @@ class Window(io.RawIOBase):
                 f"{self.file.path} has a header of {size:,} bytes, over the limit of "
                 f"{limits.HEADER_BYTES >> 20} MiB."
             )
+        footprint.before_reading(size)
         edge_size = min(self.size, _EDGE_BYTES)
         for edge in (0, self.size - edge_size):
             if edge <= offset and offset + size <= edge + edge_size:
@@ -40,6 +44,9 @@ class Window(io.RawIOBase):
 
     def head(self, size: int) -> bytes:
         return self.at(0, min(size, self.size))
+
+    def tail(self, size: int) -> bytes:
+        return self.at(max(0, self.size - size), min(size, self.size))
 
     def read(self, size: int = -1) -> bytes:
         left = max(0, self.size - self._position)
@@ -58,27 +65,39 @@ class Window(io.RawIOBase):
         return True
 
 
+def read_json(file: File) -> Any:
+    text = storage.read_text(file)
+    footprint.check_json(text.encode(), file.path)
+    try:
+        return json.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise FormatError(f"{file.path} cannot be parsed: {error}.") from None
+
+
 def truncated(path: str) -> FormatError:
     return FormatError(f"{path} is truncated or damaged. Is it still being written, or was a copy cut short?")
 
 
 @contextlib.contextmanager
 def parsing(path: str) -> Iterator[None]:
-    """A header can hold anything, so whatever goes wrong with it is the file's fault."""
+    """Surrounds the decoding of a header, and nothing else: what goes wrong there is the file's fault."""
     try:
-        yield
-    except DistavgError:
+        with nesting(path):
+            yield
+    except (DistavgError, MemoryError):
         raise
-    except RecursionError:
-        raise too_deep(path) from None
     except Exception as error:
         raise FormatError(f"{path} is damaged: {str(error)[:200] or type(error).__name__}.") from error
 
 
+@contextlib.contextmanager
+def nesting(path: str) -> Iterator[None]:
+    """Surrounds work that descends into a checkpoint's tree."""
+    try:
+        yield
+    except RecursionError:
+        raise too_deep(path) from None
+
+
 def too_deep(path: str) -> FormatError:
     return FormatError(f"{path} is nested deeper than the limit of {limits.NESTING} levels.")
-
-
-def check_tensor_count(path: str, count: int) -> None:
-    if count > limits.TENSORS:
-        raise FormatError(f"{path} has more than the limit of {limits.TENSORS:,} tensors.")

@@ -9,7 +9,7 @@ from distavg.formats.blocks import Checkpoint, Slot, Stored, Tensor, dense_strid
 from distavg.formats.blocks import row_major as row_major_strides
 from distavg.formats.dtypes import SUMMABLE
 from distavg.formats.script import Contents
-from distavg.formats.window import parsing
+from distavg.formats.window import nesting
 from distavg.options import Options, values
 from distavg.planning import edits, rules
 from distavg.planning.matching import Excludes, Matcher, Peer, pair_names, section_for
@@ -68,7 +68,7 @@ class Blueprint:
             edits.remove(container, path[-1])
         if self.base:
             self._add_base(sections, self.base)
-        with parsing(self.reference.path):
+        with nesting(self.reference.path):
             wrapped = {name: self.reference.unpack(section.values) for name, section in sections.items()}
             flat = wrapped if only is None else {only: edits.bare(sections[only])}
             tree = self.reference.unpack(self.reference.tree) if only is None else flat[only]

@@ -7,14 +7,14 @@ from typing import Any, NamedTuple
 
 from distavg import formats, storage
 from distavg.errors import InputError
-from distavg.formats import dcp, huggingface, inert
+from distavg.formats import dcp, footprint, huggingface, inert
 from distavg.formats.blocks import Checkpoint, Records, Stored
-from distavg.formats.window import parsing
+from distavg.formats.window import nesting
 from distavg.options import Options, values
 from distavg.planning import facts, folders, frameworks
 from distavg.planning.facts import Facts
 from distavg.planning.sections import Anatomy, dissect
-from distavg.storage import File, paths
+from distavg.storage import File, manifest, paths
 
 
 @dataclass(eq=False)
@@ -53,18 +53,21 @@ class Catalog:
         self._newest: Checkpoint | None = None  # Usually the reference, which then is not parsed twice.
         self._lock = threading.Lock()
 
+    @footprint.one_checkpoint()
     def peek(self, file: File) -> Peek:
         checkpoint, problem = None, None
         has_sections, is_average = True, False
         try:
             children = storage.children(file.path) if file.is_folder else {}
             if file.is_folder and dcp.METADATA not in children:  # Its side files say all that is needed.
-                is_average = huggingface.RECORD in children
+                is_average = manifest.NAME in children
                 if not folders.is_checkpoint(file, children):
                     raise huggingface.no_weights(file.path)
             else:
                 self._newest = None
-                checkpoint = self._newest = formats.read(file)
+                checkpoint = formats.read(file)
+                if not paths.is_url(file.path):  # Those are read several at a time.
+                    self._newest = checkpoint
                 anatomy = dissect(checkpoint, self.declared)
                 has_sections, is_average = bool(anatomy.sections or anatomy.problem), bool(checkpoint.record)
                 if not file.is_folder:
@@ -73,7 +76,7 @@ class Catalog:
             problem = error
         self._tick()
         try:
-            with parsing(file.path):
+            with nesting(file.path):
                 found = facts.gather(file, checkpoint, self._scores, self._sibling)
         except InputError as error:
             found, problem = facts.from_name(file), problem or error
@@ -87,11 +90,13 @@ class Catalog:
     def indexes(self, files: list[File]) -> list[Index]:
         return storage.each(self.index, files, files[0].path) if files else []
 
+    @footprint.one_checkpoint()
     def open(self, file: File) -> Checkpoint:
         """The whole tree, for the caller to change as it likes. `index` then describes this reading."""
         with self._lock:
             checkpoint, self._newest = self._newest, None
         if checkpoint is None or checkpoint.path != file.path:
+            del checkpoint  # Or two trees would be in memory.
             checkpoint = formats.read(file)
         elif file.path in self._indexes and self._indexes[file.path].records is checkpoint.records:
             return checkpoint

@@ -1,6 +1,5 @@
 """A checkpoint's step, epoch and scores: from its envelope, else its side files, else its name."""
 
-import json
 import math
 import posixpath
 import re
@@ -12,6 +11,7 @@ from distavg import storage
 from distavg.errors import InputError
 from distavg.formats import inert, singlefile
 from distavg.formats.blocks import Checkpoint, Tensor
+from distavg.formats.window import read_json
 from distavg.planning import frameworks
 from distavg.storage import File, paths
 
@@ -125,7 +125,8 @@ def _lightning_scores(path: str, callbacks: Any, number: Callable[[Any], float |
         own = [state.get("current_score")] * (len(states) == 1)
         folder = posixpath.normpath(str(state.get("dirpath")))
         names = {
-            str(saved).removeprefix(folder): v for saved, v in (state.get("best_k_models") or {}).items()
+            str(saved).removeprefix(folder): v
+            for saved, v in (inert.as_dict(state.get("best_k_models")) or {}).items()
         }
         own += [
             value for name, value in names.items() if paths.absolute(path).endswith("/" + name.lstrip("/"))
@@ -136,16 +137,11 @@ def _lightning_scores(path: str, callbacks: Any, number: Callable[[Any], float |
 
 
 def _load(file: File) -> Any:
-    text = storage.read_text(file)
-    try:
-        if file.path.endswith(".json"):
-            return json.loads(text)
-        import yaml
+    if paths.name(file.path).endswith(".json"):
+        return read_json(file)
+    from distavg.planning import yamlfile  # Most runs need no YAML.
 
-        # The base loader builds nothing but text, lists and dicts, whatever tags it meets.
-        return yaml.load(text, getattr(yaml, "CBaseLoader", yaml.BaseLoader))
-    except Exception as error:
-        raise InputError(f"{file.path} cannot be parsed: {' '.join(str(error).split())}.") from None
+    return yamlfile.load(file)
 
 
 def _from_side_files(file: File, scores: bool, open_sibling: Callable[[str], Any]) -> Iterator[Facts]:

@@ -7,10 +7,10 @@ from collections.abc import Iterable
 from distavg import storage
 from distavg.formats import dcp, huggingface, singlefile
 from distavg.planning import frameworks
-from distavg.storage import File, paths
+from distavg.storage import File, manifest, paths
 
 _SECOND_MODEL = re.compile(r"(pytorch_)?model_[1-9]\.(safetensors|bin)")  # accelerate's, or a run's steps.
-_MANIFESTS = {dcp.METADATA, huggingface.RECORD, "model_index.json", "modules.json"}
+_MANIFESTS = {dcp.METADATA, manifest.NAME, "model_index.json", "modules.json"}
 
 
 def _has_weights(children: dict[str, File]) -> bool:

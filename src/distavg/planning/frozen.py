@@ -10,7 +10,7 @@ from typing import Any
 
 from distavg import storage
 from distavg.errors import InputError, OutputError
-from distavg.formats.script import write_file
+from distavg.formats.filesink import write_file
 from distavg.options import Options, PathLike, RunOptions, resolve
 from distavg.planning import record
 from distavg.planning.selection import Source
@@ -66,7 +66,7 @@ class Frozen:
 
     def remove(self) -> None:
         for path in (*self._files(), self.folder):
-            with contextlib.suppress(OSError):  # What someone else put there stays.
+            with contextlib.suppress(OutputError):  # What someone else put there stays.
                 storage.remove(path)
 
     def _files(self) -> list[str]:
@@ -97,7 +97,7 @@ class Frozen:
 
     def _stamp_found(self, index: int) -> dict[str, Any] | None:
         file = storage.look(self.part_path(index))
-        return file and record.of_whole_output(file)
+        return file and record.of_output(file)
 
     def has_part(self, index: int) -> bool:
         return self._stamp_found(index) == self.stamp(index)

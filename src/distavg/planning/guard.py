@@ -1,57 +1,101 @@
 """What an output may and may not replace."""
 
-from typing import Any
+import contextlib
+from collections.abc import Iterator
 
 from distavg import storage
-from distavg.errors import OutputError
+from distavg.errors import InputError, OutputError
 from distavg.formats import singlefile
 from distavg.planning import record
 from distavg.planning.selection import Selection
 from distavg.planning.series import is_named_as_average
-from distavg.storage import File, paths
+from distavg.storage import File, manifest, paths
+
+_MEMBER_DEPTH = 3
+_SAMPLE_BYTES = 64 << 10
 
 
-def is_already_done(path: str, new_record: dict[str, Any], selection: Selection, force: bool) -> bool:
-    """Refuse a path that must not be written; otherwise say whether this very output lies there."""
+def check_place(path: str, selection: Selection) -> File | None:
+    """Refuse a path that must never be written. Returns what lies there now."""
+    storage.check_writable(path)
     existing = storage.look(path)
     check_apart(path, selection.protected)
-    if existing is None:
-        return False
+    if existing is None or existing.is_dangling:
+        return None
     if existing.is_stream:
         raise OutputError(f"{path} is a device or a pipe. An output is a file or a folder.")
-    if existing.is_folder and not record.is_our_folder(existing):
-        raise OutputError(
-            f"{path} is a folder that distavg did not write, so it is never replaced. "
-            "Give -o the name of the output itself."
-        )
+    _check_not_read(existing, selection.protected)
     if _is_training_checkpoint(existing, selection.runs):
         raise _never_replaced(path)
-    if force:
-        return False
-    if (record.of_whole_output(existing) or {}).get("digest") == new_record["digest"]:
-        return True
-    raise OutputError(
-        f"{path} exists, and is not this average. Pass --force to replace it, or choose another -o."
-    )
+    return existing
 
 
 def check_apart(path: str, inputs: list[File]) -> None:
-    identity = paths.identity(path)
+    """Refuse a path that is an input, holds one or lies in one."""
+    own, *above = storage.lineage(path)
+    exists = storage.look(path) is not None
     for file in inputs:
-        other = paths.identity(file.path)
-        if other == identity:
+        other, *above_other = storage.lineage(file.path) if exists else [storage.identity(file.path)]
+        if other == own:
             raise _never_replaced(path)
-        if other.startswith(identity + "/") or identity.startswith(other + "/"):
-            relation = "holds" if len(other) > len(identity) else "lies inside"
+        if own in above_other or other in above:
+            relation = "holds" if own in above_other else "lies inside"
             raise OutputError(f"{path} {relation} the input {file.path}. Choose another -o.")
+
+
+def _check_not_read(existing: File, inputs: list[File]) -> None:
+    """Refuse an output that has a file which an input reaches by another way."""
+    doomed = _files_of(existing)
+    identities = {storage.identity(file.path) for file in doomed}
+    namesakes = {(paths.name(file.path), file.size): file for file in doomed}
+    for checkpoint in inputs:
+        for file in _local_members(checkpoint, _MEMBER_DEPTH):
+            namesake = namesakes.get((paths.name(file.path), file.size))
+            if storage.identity(file.path) in identities or (namesake and _may_be_one(namesake, file)):
+                raise OutputError(
+                    f"To replace {existing.path} would destroy the input {file.path}, which is the same "
+                    "file by another name. Choose another -o."
+                )
+
+
+def _files_of(output: File) -> list[File]:
+    if not output.is_folder:
+        return [output]
+    known = manifest.read(output.path)  # Without one, it is never replaced anyway.
+    found = (storage.look(paths.join(output.path, name)) for name in (known.files if known else ()))
+    return [file for file in found if file]
+
+
+def _local_members(checkpoint: File, depth: int) -> Iterator[File]:
+    """A store has no links, so what lies in a folder there cannot lie elsewhere too."""
+    if not checkpoint.is_folder:
+        yield checkpoint
+    elif depth and not paths.is_url(checkpoint.path):
+        with contextlib.suppress(InputError):  # A live run may have rotated it away.
+            for child in storage.children(checkpoint.path).values():
+                yield from _local_members(child, depth - 1)
+
+
+def _may_be_one(one: File, other: File) -> bool:
+    """A server can show a file of another server or of this disk, and only the content gives that away."""
+    if not (paths.is_url(one.path) or paths.is_url(other.path)) or one.is_dangling or other.is_dangling:
+        return False
+    return _sample(one) == _sample(other)
+
+
+def _sample(file: File) -> list[bytes]:
+    size = min(file.size, _SAMPLE_BYTES)
+    with contextlib.closing(storage.reader(file)) as reader:
+        return [reader.read((file.size - size) * half // 2, size) for half in range(3)]
 
 
 def _is_training_checkpoint(file: File, runs: list[File]) -> bool:
     """Anywhere under a run folder, also where no series was looked for."""
-    is_inside = any(paths.identity(file.path).startswith(paths.identity(run.path) + "/") for run in runs)
-    if not is_inside or file.is_folder or is_named_as_average(paths.name(file.path)):
+    if file.is_folder or is_named_as_average(paths.name(file.path)):
         return False
-    return singlefile.is_checkpoint(file) and record.of_whole_output(file) is None
+    if not {storage.identity(run.path) for run in runs}.intersection(storage.lineage(file.path)):
+        return False
+    return singlefile.is_checkpoint(file) and record.of_output(file) is None
 
 
 def _never_replaced(path: str) -> OutputError:

@@ -3,7 +3,7 @@
 import os
 
 from distavg import limits, storage
-from distavg.errors import InputError, MissingFileError, NoInputsError, counted
+from distavg.errors import InputError, MissingFileError, NoInputsError
 from distavg.formats import singlefile
 from distavg.options import Inputs
 from distavg.planning import facts, folders, frameworks, lists
@@ -23,11 +23,9 @@ def find_checkpoints(inputs: Inputs, catalog: Catalog) -> Found:
         lines += [given] if listed is None else listed
         found.protected += given.matches if listed else []
     if missing := [line.text for line in lines if not line.matches]:
-        raise MissingFileError(
-            f"{counted(len(missing), 'input')} cannot be found:" + "".join(f"\n  {text}" for text in missing)
-            if len(missing) > 1
-            else f"{missing[0]}: No such file or directory."
-        )
+        if len(missing) == 1:
+            raise MissingFileError(f"{missing[0]}: No such file or directory.")
+        raise MissingFileError(f"{len(missing):,} inputs cannot be found:", missing)
     for part in storage.each(lambda line: _checkpoints(line, catalog), lines, lines[0].matches[0].path):
         found.candidates += part.candidates
         found.passed_over += part.passed_over
@@ -53,7 +51,9 @@ def _expand(text: str) -> tuple[Line, list[Line] | None]:
 
 def _is_list(file: File) -> bool:
     name = paths.name(file.path)
-    if file.is_folder or (singlefile.SUFFIX.search(name) and not frameworks.SIDE_FILE.fullmatch(name)):
+    if file.is_folder or file.is_dangling:
+        return False
+    if singlefile.SUFFIX.search(name) and not frameworks.SIDE_FILE.fullmatch(name):
         return False
     return not singlefile.is_checkpoint(file)
 
@@ -80,7 +80,7 @@ def _checkpoints(line: Line, catalog: Catalog) -> Found:
 def _refuse_repeats(candidates: list[Candidate]) -> None:
     first: dict[str, Candidate] = {}
     for each in candidates:
-        earlier = first.setdefault(paths.identity(each.file.path), each)
+        earlier = first.setdefault(storage.identity(each.file.path), each)
         if earlier is not each:
             alias = f" (once as {earlier.file.path})" if earlier.file.path != each.file.path else ""
             raise InputError(

@@ -31,7 +31,7 @@ def find(text: str, beside: str | None = None) -> Line:
     if not hits and paths.is_pattern(path):
         patterns = [path, *(paths.join(re.sub(r"([*?\[])", r"[\1]", beside or ""), path) for _ in places[1:])]
         hits, is_glob = [files for pattern in patterns if (files := storage.glob(pattern))], True
-    if len(hits) > 1 and len({frozenset(paths.identity(file.path) for file in hit) for hit in hits}) > 1:
+    if len(hits) > 1 and len({frozenset(storage.identity(file.path) for file in hit) for hit in hits}) > 1:
         raise InputError(
             f"{text} is both in the current folder and beside the list, in {beside}. "
             "Write the whole path, or run from the list's folder."
@@ -42,7 +42,7 @@ def find(text: str, beside: str | None = None) -> Line:
 def read(file: File | None) -> list[Line]:
     """The lines of a list file, or of stdin."""
     name = file.path if file else "The standard input"
-    text = storage.read_text(file) if file else storage.decode(sys.stdin.buffer.read(limits.TEXT_BYTES), name)
+    text = storage.read_text(file) if file else storage.decode(_read_stdin(), name)
     if "\0" in text:
         raise InputError(f"{name} is neither a checkpoint nor UTF-8 text. If it is a list, save it as UTF-8.")
     texts = [
@@ -71,6 +71,13 @@ def read(file: File | None) -> list[Line]:
             odd = texts[splits.index(None)]
             raise InputError(f"{name}: {odd!r} has no coefficient, but {match[0]!r} has. Give all or none.")
     return lines
+
+
+def _read_stdin() -> bytes:
+    try:
+        return sys.stdin.buffer.read(limits.TEXT_BYTES + 1)
+    except OSError as error:
+        raise InputError(f"The standard input could not be read: {error.strerror}.") from None
 
 
 def _trimmed(text: str) -> str:

@@ -2,19 +2,19 @@
 
 import functools
 from collections import Counter
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
-from distavg import formats
-from distavg.errors import OutputError, listing, redact
+from distavg.errors import listing, redact
 from distavg.formats.blocks import Checkpoint, byte_size
 from distavg.formats.script import Contents, Sink
-from distavg.planning import configs, guard, record
+from distavg.planning import configs, record
 from distavg.planning.blueprint import Blueprint
 from distavg.planning.catalog import Catalog, Layout
 from distavg.planning.matching import Peer
 from distavg.planning.selection import Choice, Selection
+from distavg.planning.targets import Destination, Target
 from distavg.planning.tasks import Demand, Task, make_tasks
 from distavg.planning.verdicts import verdicts
 from distavg.report import Member, Output, PassedOver, Plan, Verdict
@@ -27,17 +27,6 @@ class Header(NamedTuple):
     layout: Layout
     files: list[File]
     configs: dict[str, Any]
-
-
-class Target(NamedTuple):
-    path: str
-    sink: Sink
-    already_done: bool = False
-    has_envelope: bool = True
-
-
-# Given what an output holds, the choice behind it and its record, where it goes.
-Destination = Callable[[Contents, Choice, dict[str, Any], Selection], Target]
 
 
 class Work(NamedTuple):
@@ -58,15 +47,13 @@ class Prepared:
         """One for each output that is still to be written, as the tasks' rows number them."""
         return [target.sink for target in self.targets if not target.already_done]
 
-
-def to_files(contents: Contents, choice: Choice, noted: dict[str, Any], selection: Selection) -> Target:
-    given = choice.path or "averaged" + formats.default_suffix(contents.reference)
-    path, force = given.rstrip("/") or given, choice.options["force"]
-    done = guard.is_already_done(path, noted, selection, force)
-    sink = formats.file_sink(path, contents, noted, force)
-    if given != path and not sink.is_folder:
-        raise OutputError(f"{given} names a folder, but this average is one file. Give -o the file's name.")
-    return Target(path, sink, done, formats.has_envelope(path, contents))
+    def as_carried_out(self) -> Plan:
+        """The plan after a run that succeeded: the outputs that it only compared were already done."""
+        outputs = [
+            replace(output, already_done=True) if target.is_compared else output
+            for output, target in zip(self.plan.outputs, self.targets, strict=True)
+        ]
+        return replace(self.plan, outputs=outputs, bytes_to_write=_bytes_to_write(outputs))
 
 
 def read_headers(selection: Selection, numbers: Sequence[int], catalog: Catalog) -> dict[int, Header]:
@@ -133,7 +120,7 @@ def prepare(
         [PassedOver(redact(each.path), each.reason) for each in selection.passed_over],
         list(dict.fromkeys(map(redact, notices))),
         _bytes_to_read(tasks, layout_of),
-        sum(output.bytes for output in outputs if not output.already_done),
+        _bytes_to_write(outputs),
     )
     return Prepared(Work(tasks, layout_of), targets, plan)
 
@@ -145,6 +132,10 @@ def _output(target: Target, choice: Choice, selection: Selection, entries: list[
         members.append(Member(redact(file.path), step, epoch, score, coefficient))
     reference = redact(selection.sources[choice.reference].file.path)
     return Output(redact(target.path), members, reference, entries, target.sink.size, target.already_done)
+
+
+def _bytes_to_write(outputs: list[Output]) -> int:
+    return sum(output.bytes for output in outputs if not output.already_done)
 
 
 def _bytes_to_read(tasks: list[Task], layout_of: list[int]) -> int:

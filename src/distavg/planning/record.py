@@ -5,9 +5,8 @@ import json
 from collections.abc import Sequence
 from typing import Any
 
-from distavg import formats, storage
+from distavg import formats
 from distavg.errors import InputError
-from distavg.formats import huggingface
 from distavg.options import FLAGS, RunOptions
 from distavg.planning.selection import Choice, Selection
 from distavg.storage import File, paths
@@ -16,7 +15,7 @@ VERSION = 1
 
 
 def make(choice: Choice, selection: Selection, files: Sequence[Sequence[File]]) -> dict[str, Any]:
-    """`files` has each source's files. Their sizes and versions go into the digest alone."""
+    """`files` has each source's files. The digest tells them from all others, or is None if nothing can."""
     numbers = [*choice.coefficients, *([] if selection.base is None else [selection.base])]
     names = paths.relative_names([selection.sources[number].file.path for number in choice.coefficients])
     options = {
@@ -31,8 +30,15 @@ def make(choice: Choice, selection: Selection, files: Sequence[Sequence[File]]) 
         for name, (number, coefficient) in zip(names, choice.coefficients.items(), strict=True)
     ]
     record = {"version": VERSION, "checkpoints": checkpoints, "options": options}
-    stamps = [sorted((file.size, file.version) for file in files[number]) for number in numbers]
-    return record | {"digest": digest([record, stamps])}
+    inputs = [fingerprint(files[number]) for number in numbers]
+    return record | {"digest": None if None in inputs else digest([record, inputs])}
+
+
+def fingerprint(files: Sequence[File]) -> str | None:
+    """What tells these files, as they are now, from any others. None, if their storage offers nothing."""
+    if not all(file.fingerprint for file in files):
+        return None
+    return digest(sorted((file.size, file.version, file.fingerprint) for file in files))
 
 
 def digest(value: Any) -> str:
@@ -47,15 +53,9 @@ def parse(text: str | None) -> dict[str, Any] | None:
     return record if isinstance(record, dict) else None
 
 
-def of_whole_output(file: File) -> dict[str, Any] | None:
-    """The record of an output of ours, unless some of that output is missing."""
+def of_output(file: File) -> dict[str, Any] | None:
+    """The record of an output of ours, if its headers can be read."""
     try:
-        record = parse(formats.read(file).record)
+        return parse(formats.read(file).record)
     except InputError:
         return None
-    names = record.get("files", ()) if record else ()
-    return record if all(storage.look(paths.join(file.path, name)) for name in names) else None
-
-
-def is_our_folder(folder: File) -> bool:
-    return huggingface.RECORD in storage.children(folder.path)

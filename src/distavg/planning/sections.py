@@ -8,14 +8,16 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from distavg import limits
-from distavg.errors import FormatError, InputError, listing
+from distavg.errors import InputError, listing
 from distavg.formats import inert
 from distavg.formats.blocks import Checkpoint, Tensor
 from distavg.formats.dtypes import SUMMABLE
+from distavg.formats.footprint import check_tensor_count, check_value_count
 from distavg.formats.inert import Node, Path
-from distavg.formats.window import check_tensor_count, parsing
+from distavg.formats.window import nesting
 from distavg.planning import frameworks
 
+_LONG = 1000  # A container with more values than this and no tensor is a log, whose values need no names.
 _UNREADABLE = {
     "_load_from_bytes": "is hidden in a pickle of its own, which is unsafe to read. Save it with torch.save",
     "_rebuild_meta_tensor_no_storage": "is a meta tensor, which has no values",
@@ -46,8 +48,8 @@ class Anatomy:
 
 def dissect(checkpoint: Checkpoint, declared: Collection[str] = (), unshare: bool = False) -> Anatomy:
     """`declared` paths are sections, whatever they hold. `unshare` gives every name an object of its own."""
-    walker = _Walker(declared, unshare)
-    with parsing(checkpoint.path):
+    walker = _Walker(checkpoint.path, declared, unshare)
+    with nesting(checkpoint.path):
         for name, tree in checkpoint.roots().items():
             walker.visit_root(tree, (name,) if name else ())
     sections = {name: section for name, section in walker.sections.items() if section.tensors}
@@ -81,6 +83,8 @@ def _is_module(value: Any) -> bool:
 
 
 def _is_optimizer(key: str, value: Any) -> bool:
+    if inert.is_flat(value) and not isinstance(value, dict):
+        return False
     if isinstance(value, list | tuple):
         return any(_has_optimizer_keys(key, item) for item in value) and not any(
             inert.is_container(item) and not _has_optimizer_keys(key, item) for item in value
@@ -122,15 +126,16 @@ def _looks_like_section(path: Path, value: Any) -> bool:
 
 
 class _Walker:
-    def __init__(self, declared: Collection[str], unshare: bool) -> None:
+    def __init__(self, path: str, declared: Collection[str], unshare: bool) -> None:
         self.sections: dict[str, Section] = {}
         self.optimizers: list[tuple[Path, Any, Any]] = []
         self.problem: str | None = None
+        self._path = path
         self._declared = declared
         self._unshare = unshare
         self._ancestors: set[int] = set()
         self._outside: set[int] = set()
-        self._budget = limits.VALUES
+        self._visited = 0
 
     def visit_root(self, tree: Any, path: Path) -> None:
         if _is_optimizer("", tree):
@@ -138,16 +143,18 @@ class _Walker:
         before = len(self.sections)
         if _is_module(tree):
             return self._start(tree, path)
-        items = list(inert.children(tree))
-        is_flat = type(tree) is not Node or bool(tree.items)
-        tensors = [inert.as_tensor(tree)] if inert.as_tensor(tree) else [inert.as_tensor(v) for _, v in items]
+        if inert.is_flat(tree):
+            return self._spend(tree, path)
+        values = [value for _, value in inert.children(tree)]
+        is_mapping = type(tree) is not Node or bool(tree.items)
+        tensors = [inert.as_tensor(tree)] if inert.as_tensor(tree) else list(map(inert.as_tensor, values))
         # Bytes alone are an RNG's state.
         is_bare = all(tensors) and any(tensor and tensor.stored.dtype != "uint8" for tensor in tensors)
-        is_section = (is_bare and (is_flat or inert.as_tensor(tree))) or _looks_like_section((), tree)
+        is_section = (is_bare and (is_mapping or inert.as_tensor(tree))) or _looks_like_section((), tree)
         if not is_section:
             self._search(tree, path)
             # Weights beside an epoch or a loss are a section still, if there is no other.
-            is_section = is_flat and len(self.sections) == before and any(_is_weight(v) for _, v in items)
+            is_section = is_mapping and len(self.sections) == before and any(map(_is_weight, values))
         if is_section:
             self._start(tree, path, is_root=True)
         return None
@@ -158,33 +165,30 @@ class _Walker:
     def _leads_to_declared(self, path: Path) -> bool:
         return any(name.startswith(inert.dotted(path) + ".") for name in self._declared)
 
-    def _spend(self, count: int, path: Path) -> None:
-        self._budget -= count
+    def _spend(self, container: Any, path: Path) -> None:
+        self._visited += inert.length(container)
         if len(path) > limits.NESTING:
             raise RecursionError
-        if self._budget < 0:
-            raise FormatError(f"A checkpoint unfolds to more than the limit of {limits.VALUES:,} values.")
+        check_value_count(self._path, self._visited)
 
     def _children(self, container: Any, path: Path) -> Iterable[tuple[Any, Any]]:
-        items = list(inert.children(container))
-        self._spend(len(items), path)
+        self._spend(container, path)
         holder = inert.as_dict(container) or container
         if self._unshare and isinstance(holder, dict | list):
-            for key, child in items:
+            for key, child in list(inert.children(container)):
                 if inert.as_tensor(child) or type(child) in (dict, OrderedDict, list):
                     holder[key] = _clone(child)
-            items = list(inert.children(container))
-        return items
+        return inert.children(container)
 
     def _search(self, container: Any, path: Path) -> None:
         """Look for sections and optimizers in a container that is neither."""
-        if id(container) not in self._outside:
-            self._outside.add(id(container))
-            for key, child in self._children(container, path):
-                if self._is_declared((*path, key)) or (
-                    inert.is_container(child) and not inert.as_tensor(child)
-                ):
-                    self._classify(container, child, (*path, key))
+        if id(container) in self._outside:
+            return
+        self._outside.add(id(container))
+        items = self._children(container, path)
+        for key, child in () if inert.is_flat(container) else items:
+            if self._is_declared((*path, key)) or (inert.is_container(child) and not inert.as_tensor(child)):
+                self._classify(container, child, (*path, key))
 
     def _classify(self, container: Any, value: Any, path: Path, in_section: bool = False) -> bool:
         """Deal with `value` if the rules say what it is; otherwise it is up to the caller."""
@@ -253,13 +257,14 @@ class _Walker:
         if tensor := inert.as_tensor(value):
             section.tensors[name] = tensor
         elif not name.endswith("_extra_state") and inert.is_container(value):
-            inside = list(inert.walk(value))
-            for _, part in inside:
+            for _, part in () if inert.is_flat(value) else inert.walk(value):
                 kind = part.name if isinstance(part, Node | inert.Global) else None
                 if kind in _UNREADABLE:
                     self.problem = f"{full_name(section.name, name)!r} {_UNREADABLE[kind]}"
-            arguments = repr([part for _, part in inside if type(part) in (int, float)])
-            for number, tensor in enumerate(part for _, part in inside if isinstance(part, Tensor)):
+            tensors = [tensor for _, tensor in inert.tensors_in(value)]
+            numbers = (part for _, part in inert.walk(value) if type(part) in (int, float))
+            arguments = repr(list(numbers)) if tensors else ""
+            for number, tensor in enumerate(tensors):
                 section.tensors[f"{name}[{number}]"] = tensor
                 section.packed[f"{name}[{number}]"] = arguments
 
@@ -267,6 +272,8 @@ class _Walker:
 def _is_leaf(name: str, value: Any, is_root: bool) -> bool:
     """Whether an entry of a section is one value, and not a container of further entries."""
     if not inert.is_container(value) or name.endswith("_extra_state"):
+        return True
+    if inert.length(value) > _LONG and not is_root and not any(inert.tensors_in(value)):
         return True
     if type(value) is Node:
         return value.name.startswith("_rebuild") or not (is_root or value.items or _is_module(value))

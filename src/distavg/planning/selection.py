@@ -12,7 +12,7 @@ from distavg.options import SWEEPS, Inputs, Options, spelled, values
 from distavg.planning import coefficients, filters
 from distavg.planning.catalog import Catalog
 from distavg.planning.inputs import find_checkpoints
-from distavg.planning.series import Candidate, Found
+from distavg.planning.series import DANGLING, Candidate, Found
 from distavg.report import PassedOver
 from distavg.storage import File, paths
 
@@ -96,7 +96,9 @@ def choose(found: Found, sweep: list[tuple[str | None, Options]], options: Optio
         numbered = {numbers[each]: coefficient for each, coefficient in share.items()}
         choices.append(Choice(path, own, numbered, max(numbered)))
     found.passed_over += [
-        PassedOver(each.file.path, "not chosen") for each in candidates if each not in numbers
+        PassedOver(each.file.path, DANGLING if each.file.is_dangling else "not chosen")
+        for each in candidates
+        if each not in numbers
     ]
     selection = Selection([_source(each, metric) for each in used], choices, None, found.passed_over, notices)
     selection.protected, selection.runs = found.protected, found.runs

@@ -21,6 +21,7 @@ from distavg.report import PassedOver
 from distavg.storage import File, paths
 
 _NUMBERS = re.compile(rf"(?<==)-?(?:nan|inf)|(?:(?<=[=_])-)?{NUMBER}")
+DANGLING = "a dangling link"
 _CHUNK_BYTES = 16 << 20
 
 
@@ -45,9 +46,9 @@ def one_series(files: list[File], source: str, catalog: Catalog, may_be_soup: bo
         key=lambda file: singlefile.SUFFIX.sub("", file.path),
     )
     everything = list(map(Candidate, files, storage.each(catalog.peek, files, source)))
-    root = posixpath.commonpath([posixpath.dirname(paths.absolute(file.path)) for file in files] or [""])
+    root = posixpath.commonpath([posixpath.dirname(paths.flat(file.path)) for file in files] or [""])
     patterns = {
-        each: _NUMBERS.sub("\0", VERSION.sub("", posixpath.relpath(paths.absolute(each.file.path), root)))
+        each: _NUMBERS.sub("\0", VERSION.sub("", posixpath.relpath(paths.flat(each.file.path), root)))
         for each in everything
     }
     readable = {patterns[each] for each in everything if not each.peek.problem}
@@ -61,10 +62,14 @@ def one_series(files: list[File], source: str, catalog: Catalog, may_be_soup: bo
             found.passed_over.append(PassedOver(each.file.path, "an earlier average"))
         elif frameworks.RECOVERY.fullmatch(name):
             found.passed_over.append(PassedOver(each.file.path, "a recovery file"))
+        elif each.file.is_dangling and "\0" not in patterns[each]:
+            found.passed_over.append(PassedOver(each.file.path, DANGLING))
         elif not each.peek.has_sections:
             found.passed_over.append(PassedOver(each.file.path, "no model tensors"))
         elif patterns[each] in readable or singlefile.SUFFIX.search(name):
             found.candidates.append(each)
+        elif each.file.is_dangling:
+            found.passed_over.append(PassedOver(each.file.path, DANGLING))
     series = _series(found.candidates, patterns, source)
     if not (series or may_be_soup) and len(found.candidates) > 1:
         names = listing(paths.name(each.file.path) for each in found.candidates)
@@ -75,6 +80,7 @@ def one_series(files: list[File], source: str, catalog: Catalog, may_be_soup: bo
         for each in found.candidates:
             if patterns[each] != series:
                 reason = "not of the series" if "\0" in patterns[each] else "unnumbered"
+                reason = DANGLING if each.file.is_dangling else reason
                 found.passed_over.append(PassedOver(each.file.path, reason))
         found.candidates = [each for each in found.candidates if patterns[each] == series]
     _count_twins_once(found, catalog)
@@ -121,7 +127,7 @@ def _count_twins_once(found: Found, catalog: Catalog) -> None:
     is_run = len({known.step for known in named.values()}) > 1  # Otherwise it may be a soup of one step.
     for each, known in named.items():
         path = each.file.path
-        twin = first.setdefault(paths.identity(path), each)
+        twin = first.setdefault(storage.identity(path), each)
         if twin is each:
             step = (paths.parent(path), known.step, known.epoch)
             twin = first.setdefault(

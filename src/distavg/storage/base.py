@@ -3,11 +3,17 @@
 from collections.abc import Callable, Sequence
 from typing import NamedTuple, Protocol
 
+from distavg.errors import OutputError
+
 Buffer = bytes | memoryview
 
 
 class File(NamedTuple):
-    """A file or folder as it was when we looked. `version` changes when its content does."""
+    """A file or folder as it was when we looked.
+
+    `version` changes when it is written, but another file can have the same. `fingerprint` is this file's
+    with this content alone. It is empty where the storage offers nothing that strong.
+    """
 
     path: str
     size: int
@@ -15,6 +21,8 @@ class File(NamedTuple):
     mtime: float
     is_folder: bool = False
     is_stream: bool = False  # A pipe or a device.
+    is_dangling: bool = False  # A link that leads nowhere. To read it is an error.
+    fingerprint: str = ""
 
 
 class Reader(Protocol):
@@ -29,13 +37,27 @@ class Reader(Protocol):
 
 
 class Draft(Protocol):
-    """An output that nobody sees before `commit`. Its files are written one after another."""
+    """An output that nobody sees before `commit`. Its files are written one after another.
+
+    Of a folder, what a loader looks for comes late, and the manifest last.
+    """
 
     def start(self, name: str, size: int) -> None:
         """Begin a file of the output folder, or with the name "" the output file itself."""
 
     def write(self, data: Buffer) -> None: ...
 
+    def revise(self, data: bytes) -> None:
+        """Overwrite the start of the current file. An upload cannot, and keeps what it has."""
+
+    def finish(self) -> None:
+        """Bring all that was written onto the storage, so that the commit is brief."""
+
     def commit(self) -> None: ...
 
-    def abort(self) -> None: ...
+    def abort(self) -> None:
+        """Remove what is left of the draft. After a commit, that is nothing."""
+
+
+def appeared(path: str) -> OutputError:
+    return OutputError(f"{path} appeared during the run, and is kept. --force replaces it.")

@@ -1,0 +1,123 @@
+"""Look at files and read them, wherever they lie."""
+
+import contextlib
+import os
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Protocol, TypeVar
+
+from distavg import limits
+from distavg.errors import InputError, MissingFileError
+from distavg.storage import local, paths
+from distavg.storage.base import File, Reader
+
+T = TypeVar("T")
+R = TypeVar("R")
+
+_CHUNK_BYTES = 2 << 20
+_CHUNKS_AHEAD = 4
+
+
+class _Backend(Protocol):
+    def stat(self, path: str, /) -> File: ...
+    def children(self, path: str, /) -> list[File]: ...
+    def glob(self, pattern: str, /) -> list[File]: ...
+    def read_all(self, file: File, most: int, /) -> bytes: ...
+    def reader(self, file: File, /) -> Reader: ...
+    def remove(self, path: str, /) -> None: ...
+
+
+def _backend(path: str) -> _Backend:
+    if not paths.is_url(path):
+        return local
+    from distavg.storage import remote  # Importing fsspec takes as long as a small job.
+
+    return remote
+
+
+def stat(path: str) -> File:
+    return _backend(path).stat(path)
+
+
+def look(path: str) -> File | None:
+    """Like `stat`, for a path that need not exist."""
+    try:
+        return None if "\0" in path else stat(path)
+    except MissingFileError:
+        return None
+
+
+def is_link(path: str) -> bool:
+    return not paths.is_url(path) and os.path.islink(path)
+
+
+def children(folder: str) -> dict[str, File]:
+    return {paths.name(file.path): file for file in _backend(folder).children(folder)}
+
+
+def glob(pattern: str) -> list[File]:
+    return _backend(pattern).glob(pattern)
+
+
+def remove(path: str) -> None:
+    """Remove a file, or a folder that is empty."""
+    _backend(path).remove(path)
+
+
+def reader(file: File) -> Reader:
+    return _backend(file.path).reader(file)
+
+
+def chunks(file: File) -> Iterator[memoryview]:
+    """All of a file, from front to back. It must not change meanwhile."""
+    asked: deque[tuple[Callable[[], None], memoryview]] = deque()
+    with contextlib.closing(reader(file)) as source:
+        for start in range(0, file.size, _CHUNK_BYTES):
+            buffer = memoryview(bytearray(min(_CHUNK_BYTES, file.size - start)))
+            asked.append((source.begin(start, len(buffer), [buffer]), buffer))
+            is_last = start + len(buffer) == file.size
+            while len(asked) > (0 if is_last else _CHUNKS_AHEAD):
+                fill, buffer = asked.popleft()
+                fill()
+                yield buffer
+    check_unchanged(file)
+
+
+def read_text(file: File) -> str:
+    """The whole of a list file or a side file."""
+    if file.size > limits.TEXT_BYTES:
+        raise _too_long(file.path)
+    return decode(_backend(file.path).read_all(file, limits.TEXT_BYTES + 1), file.path)
+
+
+def decode(data: bytes, source: str) -> str:
+    if len(data) > limits.TEXT_BYTES:
+        raise _too_long(source)
+    try:
+        return data.decode("utf-8-sig")
+    except UnicodeDecodeError as error:
+        raise InputError(
+            f"{source} is not UTF-8 text (see byte {error.start}). If it is text, save it as UTF-8."
+        ) from None
+
+
+def _too_long(source: str) -> InputError:
+    return InputError(f"{source} is over the limit of {limits.TEXT_BYTES >> 20} MiB for a text file.")
+
+
+def check_unchanged(
+    file: File, when: str = "during the run. Run again once nothing is writing to it."
+) -> None:
+    now = look(file.path)
+    if now is None or (now.size, now.version) != (file.size, file.version):
+        what = "vanished" if now is None else "changed"
+        raise InputError(f"{file.path} {what} {when}")
+
+
+def each(function: Callable[[T], R], items: Sequence[T], where: str) -> list[R]:
+    """Map `function` over `items`: concurrently if `where` is remote, since then most of it is waiting."""
+    if len(items) < 2 or not paths.is_url(where):
+        return [function(item) for item in items]
+    with ThreadPoolExecutor(16, thread_name_prefix="distavg-header") as pool:
+        return list(pool.map(function, items))

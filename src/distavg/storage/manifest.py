@@ -1,0 +1,78 @@
+"""`distavg.json` in a folder output. It lists the folder's files, and so says what may be deleted."""
+
+import json
+import posixpath
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from distavg.errors import InputError, OutputError, listing
+from distavg.storage import files, paths
+from distavg.storage.base import File
+
+NAME = "distavg.json"
+
+
+class Manifest(NamedTuple):
+    files: list[str]  # In the order of writing.
+    is_unfinished: bool  # A commit to a store began, and did not end.
+
+
+def unfinished(names: list[str]) -> bytes:
+    return json.dumps({"version": 1, "unfinished": True, "files": names}, indent=2).encode() + b"\n"
+
+
+def read(folder: str) -> Manifest | None:
+    """None, if distavg did not write the folder."""
+    file = files.look(paths.join(folder, NAME))
+    if file is None or file.is_folder or file.is_dangling:
+        return None
+    try:
+        fields = json.loads(files.read_text(file))
+    except (ValueError, RecursionError):
+        return None
+    names = fields.get("files") if isinstance(fields, dict) else None
+    if not isinstance(names, list) or not all(isinstance(name, str) for name in names):
+        return None
+    return Manifest(names, fields.get("unfinished") is True)
+
+
+def check_finished(folder: str) -> None:
+    if (manifest := read(folder)) and manifest.is_unfinished:
+        raise InputError(
+            f"{folder} is an average that was not finished. Run the command that wrote it again."
+        )
+
+
+def own_files(folder: str) -> dict[str, File]:
+    """The files of a folder that may be replaced, in the order of writing. Any other folder is an error."""
+    manifest = read(folder)
+    if manifest is None:
+        if paths.is_url(folder) and not files.children(folder):
+            return {}  # All that a commit has left if it ended right after it made the folder.
+        raise OutputError(
+            f"{folder} is a folder that distavg did not write, so it is never replaced. "
+            "Give -o the name of the output itself."
+        )
+    names = dict.fromkeys([*manifest.files, NAME])
+    found = dict(_walk(folder, "", {parent for name in names for parent in parents(name)}))
+    if gained := sorted(name for name, file in found.items() if file.is_folder or name not in names):
+        raise OutputError(
+            f"{folder} has gained {listing(gained, 20)}, which distavg did not write, so it is not replaced. "
+            "Move that out of it, or choose another -o."
+        )
+    return {name: found[name] for name in names if name in found}
+
+
+def parents(name: str) -> Iterator[str]:
+    """The folders that a relative name passes through, innermost first."""
+    while (name := posixpath.dirname(name)).strip("/"):
+        yield name
+
+
+def _walk(folder: str, prefix: str, own_folders: set[str]) -> Iterator[tuple[str, File]]:
+    """A folder that is not among `own_folders` is given, but not entered."""
+    for name, file in files.children(folder).items():
+        if file.is_folder and prefix + name in own_folders and not files.is_link(file.path):
+            yield from _walk(file.path, f"{prefix}{name}/", own_folders)
+        else:
+            yield prefix + name, file

@@ -1,0 +1,219 @@
+"""A local output: it grows in a hidden folder beside its place, and is then renamed."""
+
+import contextlib
+import errno
+import fcntl
+import functools
+import operator
+import os
+import shutil
+import stat as modes
+import tempfile
+from collections.abc import Iterator
+from typing import BinaryIO
+
+from distavg.errors import OutputError
+from distavg.storage import manifest, paths
+from distavg.storage.base import Buffer, appeared
+
+_WRITE_BACK_BYTES = 8 << 20
+_AT_FDCWD, _RENAME_EXCHANGE = -100, 2  # From Linux's headers.
+_ACL = "system.posix_acl_access"
+
+
+class Draft:
+    """In the hidden folder, `new` is the output, and `lock` tells a live run from a killed one."""
+
+    def __init__(self, path: str, replace: bool) -> None:
+        self._path, self._replace = path, replace
+        self._target = os.path.realpath(path)  # A link stays, and what it leads to is replaced.
+        self._stream: BinaryIO | None = None
+        self._written = self._flushed = 0
+        self._names: list[str] = []
+        with self._errors():
+            self._staging, self._lock = _claim_staging(self._target)
+        self._new = os.path.join(self._staging, "new")
+
+    @contextlib.contextmanager
+    def _errors(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            raise OutputError(f"{self._path} could not be written: {error.strerror}.") from None
+
+    def start(self, name: str, size: int) -> None:
+        self.finish()
+        with self._errors():
+            # One level at a time, so that a draft that was swept away is never half made again.
+            if name and not self._names:
+                os.mkdir(self._new)
+            for folder in reversed(list(manifest.parents(name))):
+                with contextlib.suppress(FileExistsError):
+                    os.mkdir(_inside(self._new, folder))
+            self._stream = open(_inside(self._new, name), "xb", buffering=256 << 10)  # noqa: SIM115
+        self._names.append(name)
+        self._written = self._flushed = 0
+
+    def write(self, data: Buffer) -> None:
+        assert self._stream
+        try:
+            self._written += self._stream.write(data)
+            if self._written - self._flushed >= _WRITE_BACK_BYTES and hasattr(os, "posix_fadvise"):
+                # Starts the write-back without waiting for it, which leaves little to the final sync.
+                # It also frees the pages that are on disk by now, for the next writes to use again.
+                start = max(0, self._flushed - 4 * _WRITE_BACK_BYTES)
+                os.posix_fadvise(self._stream.fileno(), start, self._written - start, os.POSIX_FADV_DONTNEED)
+                self._flushed = self._written
+        except OSError:
+            with self._errors():
+                raise
+
+    def revise(self, data: bytes) -> None:
+        assert self._stream
+        with self._errors():
+            self._stream.flush()
+            try:
+                os.pwrite(self._stream.fileno(), data, 0)
+            except OSError as error:  # Some mounts of object stores take a file from front to back only.
+                if error.errno not in (errno.EINVAL, errno.ESPIPE, errno.EOPNOTSUPP):
+                    raise
+
+    def finish(self) -> None:
+        if self._stream:
+            with self._errors():
+                self._stream.flush()
+                os.fsync(self._stream.fileno())
+                self._stream.close()
+            self._stream = None
+
+    def commit(self) -> None:
+        folders = {folder for name in self._names for folder in ("", *manifest.parents(name)) if name}
+        with self._errors():
+            for folder in folders:
+                _sync_folder(_inside(self._new, folder))
+            if self._replace and os.path.lexists(self._target):
+                self._take_place_of_old(folders)
+            else:
+                self._take_free_place()
+            _sync_folder(os.path.dirname(self._target))
+        self.abort()
+
+    def _take_free_place(self) -> None:
+        try:
+            os.link(self._new, self._target)  # For a file, this refuses a name that is taken, in one step.
+        except OSError:
+            if os.path.lexists(self._target):
+                raise appeared(self._path) from None
+            os.rename(self._new, self._target)
+
+    def _take_place_of_old(self, folders: set[str]) -> None:
+        was_folder = os.path.isdir(self._target)
+        old_names = list(manifest.own_files(self._path)) if was_folder else [""]
+        _inherit_access(self._target, old_names, self._new, self._names)
+        for folder in folders:
+            if os.path.isdir(_inside(self._target, folder)):
+                _copy_access(_inside(self._target, folder), _inside(self._new, folder))
+        if not (was_folder or folders):
+            os.replace(self._new, self._target)
+        elif not _exchange(self._new, self._target):
+            os.rename(self._target, os.path.join(self._staging, "old"))
+            os.rename(self._new, self._target)
+
+    def abort(self) -> None:
+        if self._stream:
+            with contextlib.suppress(OSError):
+                self._stream.close()
+        if self._lock >= 0:
+            with contextlib.suppress(OSError):  # Then it stays, for the next run to try.
+                _restore_old(self._staging, self._target)
+                os.close(self._lock)  # First, since NFS cannot remove a folder with an open file.
+                shutil.rmtree(self._staging, ignore_errors=True)
+            self._lock = -1
+
+
+def _inside(root: str, name: str) -> str:
+    return os.path.join(root, name) if name else root
+
+
+def _claim_staging(target: str) -> tuple[str, int]:
+    """Clear away what killed runs to this path have left. Returns a new hidden folder, and its lock."""
+    folder, prefix = os.path.dirname(target), paths.draft_prefix(target)
+    os.makedirs(folder, exist_ok=True)
+    for sibling in os.listdir(folder):
+        if sibling.startswith(prefix):
+            _remove_if_abandoned(os.path.join(folder, sibling), target)
+    while True:  # Until it is locked, another run can take it for abandoned.
+        staging = tempfile.mkdtemp(prefix=prefix, dir=folder)
+        with contextlib.suppress(FileNotFoundError):
+            lock = os.open(os.path.join(staging, "lock"), os.O_RDWR | os.O_CREAT)
+            if _try_lock(lock) and os.path.isdir(staging):
+                return staging, lock
+            os.close(lock)
+
+
+def _try_lock(descriptor: int) -> bool:
+    """False if another run holds the lock. A filesystem without locks cannot object."""
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except OSError as error:
+        return not isinstance(error, BlockingIOError)
+    return True
+
+
+def _remove_if_abandoned(staging: str, target: str) -> None:
+    with contextlib.suppress(OSError), open(os.path.join(staging, "lock"), "ab") as lock:
+        if _try_lock(lock.fileno()):
+            _restore_old(staging, target)
+            # Renamed first: were its run alive after all, it fails rather than publish what is left.
+            os.rename(staging, staging + "~")
+            shutil.rmtree(staging + "~", ignore_errors=True)
+
+
+def _restore_old(staging: str, target: str) -> None:
+    """Undo a commit that ended between its two renames."""
+    old, new = os.path.join(staging, "old"), os.path.join(staging, "new")
+    is_between = os.path.lexists(old) and os.path.lexists(new) and not staging.endswith("~")
+    if is_between and not os.path.lexists(target):
+        os.rename(old, target)
+
+
+def _exchange(one: str, other: str) -> bool:
+    """Swap two paths in one step. False where that cannot be done, as on NFS."""
+    import ctypes
+
+    renameat2 = getattr(ctypes.CDLL(None), "renameat2", None)
+    arguments = (_AT_FDCWD, os.fsencode(one), _AT_FDCWD, os.fsencode(other), _RENAME_EXCHANGE)
+    return renameat2 is not None and renameat2(*arguments) == 0
+
+
+def _sync_folder(folder: str) -> None:
+    with contextlib.suppress(OSError):  # Not every filesystem can.
+        descriptor = os.open(folder, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
+
+
+def _inherit_access(old: str, old_names: list[str], new: str, new_names: list[str]) -> None:
+    """Each file is as private as its namesake was. One that has none is as private as any was."""
+    old_files = {name: _inside(old, name) for name in old_names if os.path.exists(_inside(old, name))}
+    strictest = functools.reduce(operator.and_, (os.stat(path).st_mode for path in old_files.values()))
+    for name in new_names:
+        path = _inside(new, name)
+        if name in old_files:
+            _copy_access(old_files[name], path)
+        else:
+            with contextlib.suppress(OSError):
+                os.chmod(path, os.stat(path).st_mode & (strictest & 0o077 | 0o700))
+
+
+def _copy_access(old: str, new: str) -> None:
+    """As far as the filesystem and our rights allow."""
+    found = os.stat(old)
+    with contextlib.suppress(OSError):
+        os.chown(new, found.st_uid if os.geteuid() == 0 else -1, found.st_gid)
+    with contextlib.suppress(OSError):
+        os.chmod(new, modes.S_IMODE(found.st_mode))
+    with contextlib.suppress(OSError, AttributeError):
+        os.setxattr(new, _ACL, os.getxattr(old, _ACL))
