@@ -6,7 +6,7 @@ BIN := .venv/bin
 .PHONY: test test-slow test-slurm test-gpu lint demo bench
 
 test: .venv/dev
-	$(BIN)/pytest
+	$(BIN)/pytest --numprocesses 2
 
 test-slow test-slurm test-gpu: test-%: .venv/dev
 	$(BIN)/pytest -m $*

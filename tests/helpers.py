@@ -1,6 +1,8 @@
 """What many tests need. Expected values come from torch, in float64."""
 
 import contextlib
+import io
+import json
 import os
 import re
 import socket
@@ -200,3 +202,37 @@ class Spotter(nn.Linear):
             t(*map(float, part.partition("]")[0].split())) for part in Path(path).read_text().split("[")[1:]
         )
         self.load_state_dict({"weight": weight.view(2, 3), "bias": bias})
+
+
+SHARDS = {"a": "model-00001-of-00002.safetensors", "b": "model-00002-of-00002.safetensors"}
+INDEX = "model.safetensors.index.json"
+
+
+def save_folders(values, run="run", size=1):
+    """Sharded Hugging Face folders, in each of which all weights have one value."""
+    for step, value in enumerate(values, 1):
+        folder = Path(run, f"checkpoint-{step}")
+        for name, shard in SHARDS.items():
+            save({name: torch.full((size,), float(value))}, folder / shard)
+        (folder / INDEX).write_text(json.dumps({"metadata": {}, "weight_map": SHARDS}))
+        (folder / "tokenizer.json").write_text(f'{{"of": {step}}}')
+    return run
+
+
+def files_under(path):
+    """The bytes of a file under "", or of a folder's files under their names in it."""
+    if Path(path).is_file():
+        return {"": Path(path).read_bytes()}
+    return {
+        str(each.relative_to(path)): each.read_bytes() for each in Path(path).rglob("*") if each.is_file()
+    }
+
+
+def values_in(files):
+    """All the values of the weights in such files, or None if a loader would find no model there."""
+    if "" not in files and INDEX not in files:
+        return None
+    assert "" in files or "tokenizer.json" in files
+    shards = [files[""]] if "" in files else [files[name] for name in SHARDS.values()]
+    states = [torch.load(io.BytesIO(d)) if d[:2] == b"PK" else safetensors.torch.load(d) for d in shards]
+    return {value for state in states for tensor in state.values() for value in tensor.unique().tolist()}

@@ -51,6 +51,8 @@ class _Handler(BaseHTTPRequestHandler):
             status, headers, data = (
                 self._from_upstream(wanted, body) if self.server.upstream else self._from_disk(wanted)
             )
+        if fault == "no tag":
+            headers.pop("ETag", None)
         data = data[: len(data) // 2] if fault == "short" else data
         self.send_response(status)
         length = headers.get("Content-Length", len(data)) if self.command == "HEAD" else len(data)
@@ -74,7 +76,7 @@ class _Server(ThreadingHTTPServer):
 
 @contextlib.contextmanager
 def serving(root=None, upstream=None):
-    """Set `fault` to a function from a request to None, a status, "drop", "short" or "no ranges"."""
+    """Set `fault` to a function of a request: None, a status, "drop", "short", "no ranges" or "no tag"."""
     with _Server(("127.0.0.1", 0), _Handler) as server:
         server.root, server.upstream, server.sent, server.fault = root, upstream, [], lambda _: None
         server.url = f"http://127.0.0.1:{server.server_port}"

@@ -45,13 +45,10 @@ def check_apart(path: str, inputs: list[File]) -> None:
 
 def _check_not_read(existing: File, inputs: list[File]) -> None:
     """Refuse an output that has a file which an input reaches by another way."""
-    doomed = _files_of(existing)
-    identities = {storage.identity(file.path) for file in doomed}
-    namesakes = {(paths.name(file.path), file.size): file for file in doomed}
+    doomed = {storage.identity(file.path) for file in _files_of(existing)}
     for checkpoint in inputs:
         for file in _local_members(checkpoint, _MEMBER_DEPTH):
-            namesake = namesakes.get((paths.name(file.path), file.size))
-            if storage.identity(file.path) in identities or (namesake and _may_be_one(namesake, file)):
+            if storage.identity(file.path) in doomed or _may_be_one(existing, file):
                 raise OutputError(
                     f"To replace {existing.path} would destroy the input {file.path}, which is the same "
                     "file by another name. Choose another -o."
@@ -78,9 +75,10 @@ def _local_members(checkpoint: File, depth: int) -> Iterator[File]:
 
 def _may_be_one(one: File, other: File) -> bool:
     """A server can show a file of another server or of this disk, and only the content gives that away."""
-    if not (paths.is_url(one.path) or paths.is_url(other.path)) or one.is_dangling or other.is_dangling:
+    if one.is_folder or other.is_dangling or not (paths.is_url(one.path) or paths.is_url(other.path)):
         return False
-    return _sample(one) == _sample(other)
+    is_alike = (paths.name(one.path), one.size) == (paths.name(other.path), other.size)
+    return is_alike and _sample(one) == _sample(other)
 
 
 def _sample(file: File) -> list[bytes]:

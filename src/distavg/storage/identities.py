@@ -16,7 +16,7 @@ def identity(path: str) -> str:
     try:
         found = os.stat(path)
     except OSError:
-        return os.path.realpath(path)
+        return os.path.abspath(path) if os.path.islink(path) else os.path.realpath(path)
     # A filesystem without inode numbers gives 0 for all.
     return f"{found.st_dev}:{found.st_ino}" if found.st_ino else os.path.realpath(path)
 

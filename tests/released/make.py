@@ -1,0 +1,37 @@
+"""Have the importable distavg write what users store: outputs with records, and a plan with its parts.
+
+Run it with a release on PYTHONPATH, in a new folder beside this file that is named for that release.
+"""
+
+import os
+from pathlib import Path
+
+import safetensors.torch
+import torch
+
+import distavg
+from distavg import parts
+
+HERE = "/proc/self/cwd"  # A plan has absolute paths. This one is right wherever a test unpacks it.
+MTIME_NS = 10**18
+
+
+def main():
+    for step, value in enumerate((1.0, 2.0, 6.0), 1):
+        state = {"w": torch.tensor([value, -value]), "n": torch.tensor(step)}
+        Path(f"folders/checkpoint-{step}").mkdir(parents=True)
+        Path(f"folders/checkpoint-{step}/config.json").write_text('{"width": 2}\n')
+        safetensors.torch.save_file(state, f"folders/checkpoint-{step}/model.safetensors")
+        Path("run").mkdir(exist_ok=True)
+        torch.save({"model": state, "epoch": step}, f"run/step_{step}.pt")
+    for path in Path().rglob("*"):
+        os.utime(path, ns=(MTIME_NS, MTIME_NS))
+    for inputs, output in (("run", "out.pt"), ("run", "out.safetensors"), ("folders", "out")):
+        distavg.average(inputs, output)
+    for inputs, output in (("run", "parted.pt"), ("folders", "parted")):
+        folder = parts.split([f"{HERE}/{inputs}"], f"{HERE}/{output}", 2, {}).folder
+        parts.run_part(folder, 0)
+
+
+if __name__ == "__main__":
+    main()

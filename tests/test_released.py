@@ -1,0 +1,54 @@
+"""What earlier releases wrote still opens and merges. `released/make.py` had them write it."""
+
+import os
+import shutil
+from pathlib import Path
+
+import pytest
+from helpers import command, load, save, t
+from released.make import MTIME_NS
+
+import distavg
+
+RELEASES = sorted(path for path in (Path(__file__).parent / "released").glob("[0-9]*"))
+OUTPUTS = [("run", "out.pt"), ("run", "out.safetensors"), ("folders", "out")]
+
+
+@pytest.fixture(autouse=True, params=RELEASES, ids=lambda path: path.name)
+def _unpacked(request, _own_folder):
+    shutil.copytree(request.param, ".", dirs_exist_ok=True)
+    for path in Path().rglob("*"):
+        os.utime(path, ns=(MTIME_NS, MTIME_NS))
+
+
+def weights(output):
+    state = load(f"{output}/model.safetensors" if os.path.isdir(output) else output)
+    return state.get("model", state)["w"].tolist()
+
+
+@pytest.mark.parametrize(("inputs", "output"), OUTPUTS)
+def test_an_output_shows_its_record_is_already_done_and_can_be_replaced(inputs, output):
+    record = distavg.inspect(output).record
+    assert [(each["step"], each["coefficient"]) for each in record["checkpoints"]] == [
+        (step, 1 / 3) for step in (1, 2, 3)
+    ]
+    assert distavg.average(inputs, output).outputs[0].already_done
+    assert weights(output) == [3, -3]
+    distavg.average(inputs, output, last=2, force=True)
+    assert weights(output) == [4, -4]
+
+
+def test_an_output_is_not_done_once_an_input_has_changed_unseen():
+    save({"model": {"w": t(4, 4), "n": load("run/step_1.pt")["model"]["n"]}, "epoch": 1}, "run/step_1.pt")
+    os.utime("run/step_1.pt", ns=(MTIME_NS, MTIME_NS))
+    with pytest.raises(distavg.OutputError, match="is not this average"):
+        distavg.average("run", "out.pt")
+
+
+@pytest.mark.parametrize("output", ["parted.pt", "parted"])
+def test_a_plan_with_one_part_done_is_finished_and_merged(output):
+    assert "already done" in command("part", f"{output}.parts", 0, check=True).stderr
+    command("part", f"{output}.parts", 1, check=True)
+    command("merge", f"{output}.parts", check=True)
+    assert weights(output) == [3, -3]
+    assert not os.path.exists(f"{output}.parts")
