@@ -157,10 +157,10 @@ def leftovers(folder="."):
     return [name for name in os.listdir(folder) if "distavg-" in name]
 
 
-def peak_megabytes(*arguments):
+def peak_megabytes(*arguments, status=0):
     """Measured from a small parent: a child's peak starts at that of the process it was forked from."""
     measure = (
-        "import resource, subprocess, sys; subprocess.run(sys.argv[1:], check=True);"
+        f"import resource, subprocess, sys; assert subprocess.run(sys.argv[1:]).returncode == {status};"
         "print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss)"
     )
     launch = [sys.executable, "-c", measure, sys.executable, "-m", "distavg", *arguments]

@@ -28,11 +28,14 @@ class _Handler(BaseHTTPRequestHandler):
             return 200, {"Content-Type": "text/html"}, links.encode()
         if not path.exists():
             return 404, {}, b""
-        data, headers = path.read_bytes(), {"ETag": str(path.stat().st_mtime_ns)}
+        size, headers = path.stat().st_size, {"ETag": str(path.stat().st_mtime_ns)}
         if not wanted:
-            return 200, headers, data
+            data = b"" if self.command == "HEAD" else path.read_bytes()
+            return 200, headers | {"Content-Length": size}, data
         first, last = map(int, re.findall(r"\d+", wanted))
-        return 206, headers | {"Content-Range": f"bytes {first}-{last}/{len(data)}"}, data[first : last + 1]
+        with path.open("rb") as file:
+            data = os.pread(file.fileno(), last + 1 - first, first)
+        return 206, headers | {"Content-Range": f"bytes {first}-{last}/{size}"}, data
 
     def _from_upstream(self, wanted, body):
         headers = {k: v for k, v in self.headers.items() if k.lower() not in ("range", "expect")}

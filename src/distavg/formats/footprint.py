@@ -21,12 +21,11 @@ _COLLECT_BYTES = 16 << 20
 
 # The bytes of memory that a pickle's opcodes lead to, by the time that the output's pickle is made.
 _ATOMS, _NUMBERS, _TEXTS = b"NK\x88\x89)hjg", b"GJMFIL\x8a\x8b", b"XUTCBSV\x8c\x8d\x8e\x96"
-_SEQUENCES, _TABLES, _MEMOS = b"]lt\x85\x86\x87", b"}dRoi\x81\x8f\x91\x92", b"qrp\x94"
-_COSTS = {_ATOMS + b"(2": 10, _NUMBERS: 42, _TEXTS: 70, _SEQUENCES: 100, _TABLES: 240, _MEMOS: 200}
-_VALUES = _ATOMS + _NUMBERS + _TEXTS + _SEQUENCES + _TABLES
-_TABLE_BATCHES = b"u\x90"  # Each adds up to 1,000 entries to a dict or a set.
-_TENSOR = b"Q"
-_ENTRY_MEMORY = 110
+_SEQUENCES, _TABLES, _CALLS, _MEMOS = b"]lt\x85\x86\x87", b"}d\x8f\x91", b"Roi\x81\x92", b"qrp\x94"
+_COSTS = {_ATOMS: 9, _NUMBERS: 41, _TEXTS: 70, _SEQUENCES: 90, _TABLES: 200, _CALLS: 240, _MEMOS: 16}
+_VALUES = _ATOMS + _NUMBERS + _TEXTS + _SEQUENCES + _TABLES + _CALLS
+_TABLE_BATCHES, _TENSOR = b"u\x90", b"Q"
+_ENTRY_MEMORY = 90
 
 _large = threading.Lock()
 _thread = threading.local()
@@ -36,19 +35,19 @@ _uncollected = 0
 def check_pickle(data: bytes, path: str, storages: int = 0) -> None:
     if len(data) - storages * _TENSOR_BYTES < _SMALL_BYTES:
         return
-    counts: Counter[int] = Counter()
-
-    def total(kinds: bytes) -> int:
-        return sum(counts[opcode] for opcode in kinds)
-
-    for batch in opcodes.in_batches(data):
-        counts.update({opcode: batch.count(opcode) for opcode in set(batch)})
-        values, tensors = total(_VALUES), total(_TENSOR)
+    for tally in opcodes.tallies(data):
+        values, tensors = _total(tally, _VALUES), _total(tally, _TENSOR)
         check_tensor_count(path, tensors)
         check_value_count(path, values - 20 * tensors)
-        entries = min(1000 * total(_TABLE_BATCHES), values)
-        memory = sum(cost * total(kinds) for kinds, cost in _COSTS.items()) + entries * _ENTRY_MEMORY // 2
+        memory = sum(cost * _total(tally, kinds) for kinds, cost in _COSTS.items())
+        # Each batch adds up to 1,000 entries to a dict or a set. The smallest has room for five.
+        batches = _total(tally, _TABLE_BATCHES)
+        memory += min(1000 * batches, max(0, values // 2 - 5 * batches)) * _ENTRY_MEMORY
         _check_memory(path, memory, len(data), tensors)
+
+
+def _total(tally: Counter[int], kinds: bytes) -> int:
+    return sum(tally[opcode] for opcode in kinds)
 
 
 def check_json(data: bytes, path: str, tensors: int = 0) -> None:

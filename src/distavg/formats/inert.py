@@ -171,8 +171,14 @@ def is_container(value: Any) -> bool:
 
 def is_flat(value: Any) -> bool:
     """Whether it is a list or a dict of plain values alone. For millions of them, this is quick to tell."""
-    values = value.values() if isinstance(value, dict) else value
-    return isinstance(value, dict | list | tuple) and _BRANCHES.isdisjoint(map(type, values))
+    if type(value) is Node or type(value) not in _CONTAINERS:
+        return False
+    return _BRANCHES.isdisjoint(map(type, value.values() if isinstance(value, dict) else value))
+
+
+def is_row(value: Any) -> bool:
+    """Flat and short, like a line of a log. To remember having seen one costs more than to see it again."""
+    return type(value) in _CONTAINERS and type(value) is not Node and len(value) <= 32 and is_flat(value)
 
 
 def walk(tree: Any, path: Path = (), into_flat: bool = True) -> Iterator[tuple[Path, Any]]:
@@ -183,7 +189,7 @@ def walk(tree: Any, path: Path = (), into_flat: bool = True) -> Iterator[tuple[P
     while stack:
         outer, rest = stack[-1]
         for key, value in rest:
-            is_branch = type(value) in _BRANCHES
+            is_branch = type(value) in _BRANCHES and (into_flat or not is_row(value))
             if is_branch and id(value) in seen:
                 continue
             path = (*outer, key)

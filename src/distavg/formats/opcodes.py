@@ -2,15 +2,16 @@
 
 import pickle
 import re
+from collections import Counter
 from collections.abc import Iterator
 
+_SHORT_TEXTS = b"|".join(rb"\x%02x\0\0\0.{%d}" % (size, size) for size in range(1, 24))
 _SHORT = (
-    rb"[qhK\x80\x82].|[()*\x85-\x89RQtNu}\]abeodls012\x81\x8f-\x94\x97\x98]|r...\x00|[G\x95].{8}|[Jj\x84]....|[M\x83].."
-    rb"|X(?:\x01\x00\x00\x00.|\x02\x00\x00\x00..|\x03\x00\x00\x00...)"
-    rb"|[ci][^\n]*\n[^\n]*\n|[FILPSVg][^\n]*\n|p\d{1,7}\n"
-)
+    rb"[qhK\x80\x82].|[()*\x85-\x89RQtNu}\]abeodls012\x81\x8f-\x94\x97\x98]|r...\x00|[G\x95].{8}"
+    rb"|[Jj\x84]....|[M\x83]..|X(?:%b)|[ci][^\n]*\n[^\n]*\n|[FILPSVg][^\n]*\n|p\d{1,7}\n"
+) % _SHORT_TEXTS
 _RUN = re.compile(rb"(?:%b){0,4096}" % _SHORT, re.DOTALL)
-_EACH = re.compile(rb"(?=(.))(?:%b)" % _SHORT, re.DOTALL)
+_SAMPLED_BYTES = 4096  # Of a run that is longer, only the first eighth is counted.
 _LENGTH_BYTES = dict.fromkeys(b"UC\x8c\x8a", 1) | dict.fromkeys(b"TXB\x8b", 4)
 _LENGTH_BYTES |= dict.fromkeys(b"\x8d\x8e\x96", 8)
 
@@ -39,14 +40,22 @@ def end_of_pickle(data: bytes, start: int = 0) -> int:
     return max(end for _, _, end in stretches(data, start))
 
 
-def in_batches(data: bytes) -> Iterator[bytes]:
-    """The opcodes without their arguments, many thousands at a time."""
-    batch: list[bytes] = []
+def tallies(data: bytes) -> Iterator[Counter[int]]:
+    """About how often each opcode occurs: so far after each megabyte, and last in all of the pickle."""
+    each = re.compile(rb"(?=(.))(?:%b)" % _SHORT, re.DOTALL)
+    tally: Counter[int] = Counter()
+    whole: list[bytes] = []
+    eighths: list[bytes] = []
+    reported = 0
     for start, middle, end in stretches(data):
-        batch += _EACH.findall(data, start, middle)
+        if middle - start < _SAMPLED_BYTES:
+            whole += each.findall(data, start, middle)
+        else:
+            eighths += each.findall(data, start, start + (middle - start) // 8)
         if end > middle:
-            batch.append(data[middle : middle + 1])
-        if len(batch) > 50_000:
-            yield b"".join(batch)
-            batch = []
-    yield b"".join(batch)
+            whole.append(data[middle : middle + 1])
+        if end - reported > 1 << 20 or data[middle:end] == pickle.STOP:
+            for opcodes, factor in ((b"".join(whole), 1), (b"".join(eighths), 8)):
+                tally.update({opcode: factor * opcodes.count(opcode) for opcode in set(opcodes)})
+            whole, eighths, reported = [], [], end
+            yield tally

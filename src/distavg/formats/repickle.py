@@ -3,6 +3,7 @@
 import io
 import pickle
 import struct
+import sys
 from collections import OrderedDict
 from collections.abc import Callable
 from functools import lru_cache
@@ -14,6 +15,7 @@ from distavg.formats.inert import FROM_TYPE, Global, LongText, Node, Storage, na
 
 _INERT = (Tensor, Node, Global, LongText)
 _NUMBERS = frozenset((float, int, bool, type(None)))
+_MEMO_ENTRIES = 100_000
 _BATCH = 1000  # As in pickle itself.
 _EMPTY_LIST = pickle.dumps([], 2)  # What comes before a list's items, and the last opcode.
 
@@ -38,17 +40,36 @@ def _literal(value: int | Shape) -> bytes:
     return pickle.dumps(value, 2)[2:-1]
 
 
+def _shared(memo: dict[int, tuple[int, Any]]) -> dict[int, tuple[int, Any]]:
+    """The entries whose object has more than one owner, the memo aside."""
+    owner = [object()]
+    probe = (0, owner[0])
+    once = sys.getrefcount(probe[1])
+    return {key: entry for key, entry in memo.items() if sys.getrefcount(entry[1]) > once}
+
+
 class _Pickler(pickle._Pickler):
     """Python's own pickler does the plain values, and keeps the memo."""
 
     write: Callable[[bytes | memoryview], Any]
     memo: dict[int, tuple[int, Any]]
-    memoize: Callable[[Any], None]
+    put: Callable[[int], bytes]
     get: Callable[[int], bytes]
 
     def __init__(self, stream: io.BytesIO, place: Callable[[Tensor], Place]) -> None:
         super().__init__(stream, 2)
         self._place = place
+        self._memoized = 0
+        self._prune_at = _MEMO_ENTRIES
+
+    def memoize(self, obj: Any) -> None:
+        """The memo takes more memory than the tree, so from time to time it forgets what cannot recur."""
+        if len(self.memo) >= self._prune_at:
+            self.memo = _shared(self.memo)
+            self._prune_at = 2 * len(self.memo) + _MEMO_ENTRIES
+        self.write(self.put(self._memoized))
+        self.memo[id(obj)] = self._memoized, obj
+        self._memoized += 1
 
     def save(self, obj: Any, save_persistent_id: bool = True) -> None:
         if type(obj) is list and len(obj) > _BATCH and id(obj) not in self.memo:

@@ -73,13 +73,13 @@ class Catalog:
                 if not file.is_folder:
                     self._add(checkpoint, anatomy)
         except InputError as error:
-            problem = error
+            problem = _without_frames(error)
         self._tick()
         try:
             with nesting(file.path):
                 found = facts.gather(file, checkpoint, self._scores, self._sibling)
         except InputError as error:
-            found, problem = facts.from_name(file), problem or error
+            found, problem = facts.from_name(file), problem or _without_frames(error)
         return Peek(found, has_sections, is_average, problem)
 
     def index(self, file: File) -> Index:
@@ -134,6 +134,12 @@ class Catalog:
                     return each
             known.append(layout)
         return layout
+
+
+def _without_frames(error: InputError) -> InputError:
+    """It is kept for later, and its traceback would keep the header."""
+    error.__cause__ = error.__context__ = None
+    return error.with_traceback(None)
 
 
 def _refuse_unfit(checkpoint: Checkpoint, anatomy: Anatomy) -> None:

@@ -187,7 +187,11 @@ class _Walker:
         self._outside.add(id(container))
         items = self._children(container, path)
         for key, child in () if inert.is_flat(container) else items:
-            if self._is_declared((*path, key)) or (inert.is_container(child) and not inert.as_tensor(child)):
+            if type(key) is int and inert.is_row(child):
+                self._spend(child, path)
+            elif self._is_declared((*path, key)) or (
+                inert.is_container(child) and not inert.as_tensor(child)
+            ):
                 self._classify(container, child, (*path, key))
 
     def _classify(self, container: Any, value: Any, path: Path, in_section: bool = False) -> bool:
@@ -243,7 +247,7 @@ class _Walker:
         for group in ("_parameters", "_buffers"):
             for key, value in self._children(state.get(group), path):
                 if value is not None and key not in transient:
-                    self._add(section, prefix + key, value)
+                    self._add(section, f"{prefix}{key}", value)
         for key, child in inert.children(state["_modules"]):
             if self._is_declared((*path, key)):
                 self._start(child, (*path, key))
