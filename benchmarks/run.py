@@ -18,7 +18,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-from cases import CASES, GPU_CASES, HEADLINE, HERE, PYTHON, Case, Setting, free_port
+from cases import CASES, GPU_CASES, HEADLINE, HERE, PYTHON, Case, Entrant, Setting, free_port
 
 
 class Cost(NamedTuple):
@@ -89,11 +89,23 @@ def serving(folder: Path) -> Iterator[str]:
             server.terminate()
 
 
-def run_case(name: str, case: Case, folder: Path, repeats: int) -> None:
+def beside(entrant: Entrant, revision: str, folder: Path) -> Entrant:
+    """The same command, with distavg as it was at a git revision."""
+    source = folder.with_name("revision")
+    source.mkdir(exist_ok=True)
+    archive = subprocess.check_output(["git", "-C", HERE.parent, "archive", revision, "src"])
+    subprocess.run(["tar", "-x", "-C", source], input=archive, check=True)
+    command = [part.replace("/outputs/", "/outputs/earlier-") for part in entrant.command]
+    return Entrant(["env", f"PYTHONPATH={source / 'src'}", *command], is_peer=False)
+
+
+def run_case(name: str, case: Case, folder: Path, repeats: int, revision: str | None) -> None:
     scratch = folder.with_name("outputs")
     paths = sorted(map(str, folder.iterdir()), key=lambda path: int(re.findall(r"\d+", path)[-1]))
     with serving(folder) if case.served else contextlib.nullcontext("") as url:
         entrants = case.entrants(Setting(case.inputs, paths, scratch, url))
+        if revision:
+            entrants[revision] = beside(next(iter(entrants.values())), revision, folder)
         results: dict[str, list[Cost]] = {label: [] for label in entrants}
         first = next(iter(entrants.values())).output
         for turn in range(repeats + 1):  # The first turn is not timed. It keeps its outputs, to compare them.
@@ -128,6 +140,7 @@ def main() -> None:
     parser.add_argument(
         "--folder", help="where the inputs go (12 GB; more for gpu-2.6B); default: the temporary folder"
     )
+    parser.add_argument("--against", metavar="REVISION", help="also time distavg as of this git revision")
     arguments = parser.parse_args()
     names = list(CASES) if arguments.cases == ["all"] else arguments.cases
     os.environ |= {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
@@ -137,7 +150,7 @@ def main() -> None:
             folder.mkdir()
             subprocess.run([PYTHON, HERE / "inputs.py", "make", folder, *map(str, inputs)], check=True)
             for name in group:
-                run_case(name, known[name], folder, arguments.repeats)
+                run_case(name, known[name], folder, arguments.repeats, arguments.against)
 
 
 if __name__ == "__main__":
