@@ -5,11 +5,16 @@ import re
 from collections import Counter
 from collections.abc import Iterator
 
-_SHORT_TEXTS = b"|".join(rb"\x%02x\0\0\0.{%d}" % (size, size) for size in range(1, 24))
-_SHORT = (
-    rb"[qhK\x80\x82].|[()*\x85-\x89RQtNu}\]abeodls012\x81\x8f-\x94\x97\x98]|r...\x00|[G\x95].{8}"
-    rb"|[Jj\x84]....|[M\x83]..|X(?:%b)|[ci][^\n]*\n[^\n]*\n|[FILPSVg][^\n]*\n|p\d{1,7}\n"
-) % _SHORT_TEXTS
+_TEXT_SIZES = range(1, 24)  # A longer text ends a run of short opcodes.
+_SHORT = b"|".join(
+    [
+        rb"[qhK\x80\x82].|[()*\x85-\x89RQtNu}\]abeodls012\x81\x8f-\x94\x97\x98]|r...\x00|[G\x95].{8}",
+        rb"[Jj\x84]....|[M\x83]..",
+        rb"X(?:%b)" % b"|".join(rb"\x%02x\0\0\0.{%d}" % (size, size) for size in _TEXT_SIZES),
+        rb"\x8c(?:%b)" % b"|".join(rb"\x%02x.{%d}" % (size, size) for size in _TEXT_SIZES),
+        rb"[ci][^\n]*\n[^\n]*\n|[FILPSVg][^\n]*\n|p\d{1,7}\n",
+    ]
+)
 _RUN = re.compile(rb"(?:%b){0,4096}" % _SHORT, re.DOTALL)
 _SAMPLED_BYTES = 4096  # Of a run that is longer, only the first eighth is counted.
 _LENGTH_BYTES = dict.fromkeys(b"UC\x8c\x8a", 1) | dict.fromkeys(b"TXB\x8b", 4)

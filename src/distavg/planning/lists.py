@@ -1,5 +1,6 @@
 """List files, as people write them."""
 
+import itertools
 import re
 import sys
 from typing import NamedTuple
@@ -45,13 +46,13 @@ def read(file: File | None) -> list[Line]:
     text = storage.read_text(file) if file else storage.decode(_read_stdin(), name)
     if "\0" in text:
         raise InputError(f"{name} is neither a checkpoint nor UTF-8 text. If it is a list, save it as UTF-8.")
-    texts = [
-        line for line in map(_trimmed, re.split(r"[\r\n]+", text)) if line.strip(",; \t") and line[0] != "#"
-    ]
+    trimmed = (_trimmed(match[0]) for match in re.finditer(r"[^\r\n]+", text))
+    meant = (line for line in trimmed if line.strip(",; \t") and line[0] != "#")
+    texts = list(itertools.islice(meant, limits.CHECKPOINTS + 1))
     if not texts:
         raise NoInputsError(f"{name} lists no checkpoints. Write one path a line.")
     if len(texts) > limits.CHECKPOINTS:
-        raise InputError(f"{name} has {len(texts):,} lines, over the limit of {limits.CHECKPOINTS:,}.")
+        raise InputError(f"{name} is over the limit of {limits.CHECKPOINTS:,} lines.")
     beside = paths.parent(file.path) if file and not file.is_stream else None
     where = beside if beside and paths.is_url(beside) else _unquoted(texts[0])
     lines = storage.each(lambda text: find(_unquoted(text), beside), texts, where)
