@@ -123,7 +123,7 @@ def run_case(name: str, case: Case, folder: Path, repeats: int, revision: str | 
     }
     cells = [
         f"{label} {seconds[label]:.2f} s, {max(run.megabytes for run in runs):,.0f} MB"
-        + f", GPU {max(run.gpu_mebibytes for run in runs):,} MiB" * (name in GPU_CASES)
+        + (f", GPU {max(run.gpu_mebibytes for run in runs):,} MiB" if name in GPU_CASES else "")
         for label, runs in results.items()
     ]
     ratio = min(seconds[label] for label in entrants if entrants[label].is_peer) / next(

@@ -1,4 +1,7 @@
 import os
+import runpy
+import subprocess
+import sys
 import uuid
 from pathlib import Path
 from types import SimpleNamespace
@@ -65,7 +68,7 @@ def repository():
 
 @pytest.fixture(scope="session")
 def ranks(tmp_path_factory):
-    from ranks import started
+    from rank_pool import started
 
     with started(8, tmp_path_factory.mktemp("ranks")) as running:
         yield running
@@ -94,3 +97,22 @@ def s3(moto, monkeypatch):
             direct.pipe_file(f"{bucket}/{path}", Path(path).read_bytes())
 
         yield SimpleNamespace(server=server, url=f"s3://{bucket}", put=put, direct=direct, bucket=bucket)
+
+
+@pytest.fixture
+def digits(repository):
+    return runpy.run_path(str(repository / "examples" / "digits.py"))
+
+
+@pytest.fixture
+def slowly(repository):
+    def start(*arguments, rate=100, **kwargs):
+        launch = [sys.executable, repository / "benchmarks" / "capped.py", str(rate), *arguments]
+        return subprocess.Popen(launch, **{"stderr": subprocess.PIPE, "stdout": subprocess.DEVNULL} | kwargs)
+
+    return start
+
+
+@pytest.fixture
+def big_run(save_run):
+    return save_run({"w": torch.full((4_000_000,), v)} for v in (1.0, 3.0))

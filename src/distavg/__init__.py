@@ -41,21 +41,21 @@ if TYPE_CHECKING:
         RankError,
         UsageError,
     )
-    from distavg.inspection import Inspection, inspect
-    from distavg.live import average_checkpoints, load_average
     from distavg.options import Options
     from distavg.report import Plan, Report
-    from distavg.soup import Soup, greedy_soup
+    from distavg.workflows.in_memory import average_checkpoints, load_average
+    from distavg.workflows.inspection import Inspection, inspect
+    from distavg.workflows.soup import Soup, greedy_soup
 else:
     # Imported on first use, so that `--help` and a dry run never pay for torch.
     _HOMES = {
         "api": ("average", "plan"),
         "errors": tuple(name for name in __all__ if name.endswith("Error")),
-        "inspection": ("Inspection", "inspect"),
-        "live": ("average_checkpoints", "load_average"),
+        "workflows.inspection": ("Inspection", "inspect"),
+        "workflows.in_memory": ("average_checkpoints", "load_average"),
         "options": ("Options",),
         "report": ("Plan", "Report"),
-        "soup": ("Soup", "greedy_soup"),
+        "workflows.soup": ("Soup", "greedy_soup"),
     }
 
     def __getattr__(name):

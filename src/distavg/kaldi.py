@@ -6,10 +6,10 @@ from typing import Any, Protocol
 import torch
 
 from distavg import storage
-from distavg.formats.filesink import write_file
-from distavg.live import load_average
 from distavg.options import PathLike
+from distavg.sinks.files import write_file
 from distavg.storage import File, paths
+from distavg.workflows.in_memory import load_average
 
 
 class KaldiModel(Protocol):

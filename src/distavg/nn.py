@@ -7,9 +7,12 @@ from typing import Any
 import torch
 from torch import nn
 
+from distavg import frameworks
 from distavg.errors import MismatchError, listing
+from distavg.planning import differences
 
 StateDict = dict[str, Any]
+_NO_TENSOR = (-1,)  # In place of the shape of a value that has none.
 
 
 @dataclass(frozen=True)
@@ -38,14 +41,19 @@ def load_matching(
 def _compare(model: nn.Module, offered: Mapping[str, Any]) -> Loaded:
     own = model.state_dict(keep_vars=True)
 
-    def fits(name: str) -> bool:
-        is_free = name.endswith("_extra_state") or nn.parameter.is_lazy(own[name])
-        return is_free or getattr(offered[name], "shape", None) == getattr(own[name], "shape", None)
-
-    loaded = dict.fromkeys(name for name in offered if name in own and fits(name))
+    ours = {name: _required_shape(name, value) for name, value in own.items()}
+    theirs = {name: tuple(getattr(value, "shape", _NO_TENSOR)) for name, value in offered.items()}
+    compared = differences.compare(ours, theirs, across_wrappers=False)
+    fitting = compared.pairs.keys() - compared.reshaped
+    loaded = dict.fromkeys(name for name in offered if name in fitting)
     reached = {id(own[name]) for name in loaded if torch.is_tensor(own[name])}  # Through a tie, perhaps.
     missing = [name for name, value in own.items() if name not in loaded and id(value) not in reached]
     return Loaded(list(loaded), [name for name in offered if name not in loaded], missing)
+
+
+def _required_shape(name: str, value: Any) -> tuple[int, ...] | None:
+    takes_any = name.endswith(frameworks.OPAQUE) or nn.parameter.is_lazy(value)
+    return None if takes_any else tuple(getattr(value, "shape", _NO_TENSOR))
 
 
 def trainable_state_dict(model: nn.Module) -> StateDict:

@@ -121,6 +121,7 @@ def _choices(hint: Any) -> tuple[str, ...]:
 FLAGS: dict[str, Flag] = {name: get_args(hint)[1] for name, hint in Options.__annotations__.items()}
 CHOICES = {name: _choices(get_args(hint)[0]) for name, hint in Options.__annotations__.items()}
 SWEEPS = ("last", "best", "decay", "sigma_rel")
+_WIDEST_PROFILE = 12**-0.5  # The sigma_rel of a plain mean over the whole run.
 _METHODS_OF = {
     "decay": ("ema", "step-ema"),
     "sigma_rel": ("power-ema",),
@@ -146,6 +147,12 @@ def resolve(given: Mapping[str, Any]) -> Options:
             raise UsageError(f"{spelled(name)} goes with --method {' or '.join(methods)}, not {method}.")
         if name in SWEEPS and method in methods and not options[name]:
             raise UsageError(f"--method {method} needs {spelled(name)}.")
+    for decay in options["decay"]:
+        if float(decay) > 1:
+            raise UsageError(f"--decay lies between 0 and 1, not at {decay}.")
+    for width in options["sigma_rel"]:
+        if not 1e-6 <= float(width) <= _WIDEST_PROFILE:
+            raise UsageError(f"--sigma-rel lies above 0 and below 0.2887, not at {width}.")
     for name in ("best", "mode"):
         if options[name] and not options["metric"]:
             raise UsageError(f"{spelled(name)} needs --metric NAME. `distavg inspect` shows the scores.")
@@ -159,6 +166,11 @@ def resolve(given: Mapping[str, Any]) -> Options:
 def values(options: Options, name: str) -> list[str]:
     """The values, as typed, of a resolved option that takes many."""
     return cast(dict[str, list[str]], options)[name]
+
+
+def declared_sections(options: Options) -> list[str]:
+    """The entries that the user has said are sections."""
+    return [*values(options, "section"), *filter(None, [options["only"]])]
 
 
 def _checked(name: str, value: Any) -> Any:

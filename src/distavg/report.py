@@ -3,10 +3,14 @@
 from dataclasses import dataclass
 from typing import Literal
 
+# Reasons for passing a checkpoint over that more than one stage knows.
+NOT_CHOSEN = "not chosen"
+DANGLING = "a dangling link"
+
 
 @dataclass(frozen=True)
-class Member:
-    """A checkpoint's part in one output."""
+class Contribution:
+    """A checkpoint's share of one output."""
 
     path: str
     step: int | None
@@ -16,7 +20,7 @@ class Member:
 
 
 @dataclass(frozen=True)
-class Verdict:
+class EntrySummary:
     """What happens to one entry of the reference, or to some of its tensors."""
 
     entry: str
@@ -34,9 +38,9 @@ class PassedOver:
 @dataclass(frozen=True)
 class Output:
     path: str
-    checkpoints: list[Member]
+    checkpoints: list[Contribution]
     reference: str
-    entries: list[Verdict]
+    entries: list[EntrySummary]
     bytes: int
     already_done: bool
 

@@ -4,13 +4,14 @@ Run it with a release on PYTHONPATH, in a new folder beside this file that is na
 """
 
 import os
+import subprocess
+import sys
 from pathlib import Path
 
 import safetensors.torch
 import torch
 
 import distavg
-from distavg import parts
 
 HERE = "/proc/self/cwd"  # A plan has absolute paths. This one is right wherever a test unpacks it.
 MTIME_NS = 10**18
@@ -29,8 +30,9 @@ def main():
     for inputs, output in (("run", "out.pt"), ("run", "out.safetensors"), ("folders", "out")):
         distavg.average(inputs, output)
     for inputs, output in (("run", "parted.pt"), ("folders", "parted")):
-        folder = parts.split([f"{HERE}/{inputs}"], f"{HERE}/{output}", 2, {}).folder
-        parts.run_part(folder, 0)
+        split = ["split", f"{HERE}/{inputs}", "-o", f"{HERE}/{output}", "--parts=2"]
+        for arguments in (split, ["part", f"{output}.parts", "0"]):
+            subprocess.run([sys.executable, "-m", "distavg", *arguments], check=True)
 
 
 if __name__ == "__main__":

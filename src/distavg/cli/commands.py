@@ -14,8 +14,8 @@ from distavg.cli import terminal
 from distavg.cli.process import Process
 
 if TYPE_CHECKING:
-    from distavg.engine.run import Progress
     from distavg.report import Report
+    from distavg.run import Progress
 
 _GROUPS = {
     "Selection": declared.SelectionOptions.__annotations__.keys(),
@@ -118,10 +118,10 @@ def average(
     from distavg.cli import render
 
     if not dry_run:
-        team = process.join(declared.resolve(options))
+        comm = process.join(declared.resolve(options))
         _run(
             process,
-            lambda progress: distavg.average(inputs, output, group=team, progress=progress, **options),
+            lambda progress: distavg.average(inputs, output, group=comm, progress=progress, **options),
             as_json,
         )
     elif process.speaks:
@@ -168,8 +168,8 @@ def split(process: Process, inputs: tuple[str, ...], output: str | None, count: 
     Prints that folder, and on a second line the parts that are still to do, as in 0,1,2. Prints nothing
     if the output is already done.
     """
-    from distavg import parts
     from distavg.cli import render
+    from distavg.workflows import parts
 
     if not process.speaks:
         return
@@ -186,7 +186,7 @@ def split(process: Process, inputs: tuple[str, ...], output: str | None, count: 
 @_json
 def part(process: Process, folder: str, index: int, as_json: bool) -> None:
     """Average one slice of the plan in FOLDER, unless that is done. INDEX counts from 0."""
-    from distavg import parts
+    from distavg.workflows import parts
 
     process.is_launched = False  # A scheduler's ranks may do one part each, and each must report its own.
     _run(process, lambda progress: parts.run_part(folder, index, progress), as_json)
@@ -197,7 +197,7 @@ def part(process: Process, folder: str, index: int, as_json: bool) -> None:
 @_json
 def merge(process: Process, folder: str, force: bool, as_json: bool) -> None:
     """Merge the parts in FOLDER into the output, and remove them."""
-    from distavg import parts
+    from distavg.workflows import parts
 
     if process.speaks:
         _run(process, lambda progress: parts.merge(folder, progress, force), as_json)

@@ -7,10 +7,10 @@ import warnings
 
 from distavg import storage
 from distavg.errors import OutputError, UsageError, printable
-from distavg.formats.filesink import write_file
-from distavg.inspection import Inspection
-from distavg.planning import frameworks
+from distavg.frameworks import conventions
+from distavg.sinks.files import write_file
 from distavg.storage import paths
+from distavg.workflows.inspection import Inspection
 
 _FORMATS = ("png", "svg", "pdf")
 
@@ -59,5 +59,5 @@ def plot(found: Inspection, path: str, metric: str | None) -> None:
 
 def _interest(name: str) -> tuple[bool, bool, str]:
     """Well-known validation scores first."""
-    known = any(word in name.lower() for word in frameworks.LOWER_IS_BETTER | frameworks.HIGHER_IS_BETTER)
+    known = any(word in name.lower() for word in conventions.LOWER_IS_BETTER | conventions.HIGHER_IS_BETTER)
     return not known, not any(word in name for word in ("val", "cv")), name

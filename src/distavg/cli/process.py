@@ -15,8 +15,8 @@ from distavg.cli.terminal import say
 from distavg.errors import DistavgError
 
 if TYPE_CHECKING:
-    from distavg.engine.team import Team
     from distavg.options import Options
+    from distavg.ranks.communicator import Communicator
 
 _LINGER_SECONDS = 3
 
@@ -27,7 +27,7 @@ class Process:
 
     def __init__(self) -> None:
         self.is_launched = {"RANK", "WORLD_SIZE", "MASTER_ADDR"} <= os.environ.keys()
-        self.team: Team | None = None
+        self.comm: Communicator | None = None
         self.signalled: str | None = None
         self._is_ending = False
         _open_standard_streams()
@@ -45,16 +45,16 @@ class Process:
 
     @property
     def speaks(self) -> bool:
-        return self.team.speaks if self.team else not self.is_launched or os.environ["RANK"] == "0"
+        return self.comm.speaks if self.comm else not self.is_launched or os.environ["RANK"] == "0"
 
-    def join(self, options: "Options") -> "Team":
+    def join(self, options: "Options") -> "Communicator":
         if self.is_launched:
-            from distavg.engine.group import join
+            from distavg.ranks.rendezvous import join_torchrun as join
         else:
-            from distavg.api import team_for as join  # type: ignore[assignment]
-        self.team = join(options)
+            from distavg.ranks import communicator_for as join  # type: ignore[assignment]
+        self.comm = join(options)
         self.catch_signals()
-        return self.team
+        return self.comm
 
     def catch_signals(self) -> None:
         for number in (signal.SIGTERM, signal.SIGHUP, signal.SIGINT):
@@ -62,7 +62,7 @@ class Process:
         sys.unraisablehook = self._on_unraisable
 
     def _on_signal(self, number: int, _: object) -> None:
-        if not (self._is_ending or (self.team and self.team.failed)):
+        if not (self._is_ending or (self.comm and self.comm.failed)):
             self._is_ending, self.signalled = True, signal.Signals(number).name
             raise self.Signalled
 
@@ -77,8 +77,8 @@ class Process:
     def interrupted(self, name: str) -> NoReturn:
         # When a rank dies, torchrun signals the others. So the signal may not be the news.
         error = DistavgError(f"Ended by {name}.")
-        if self.team and self.team.size > 1:
-            error = self.team.lost(f"Rank {self.team.rank} was ended by {name}.")
+        if self.comm and self.comm.size > 1:
+            error = self.comm.lost(f"Rank {self.comm.rank} was ended by {name}.")
         self.fail(error, 128 + signal.Signals[name])
 
     def fail(self, error: DistavgError, status: int) -> NoReturn:
@@ -87,7 +87,8 @@ class Process:
             say(*f"distavg: error: {error}".split("\n"))
         if path := os.environ.get("TORCHELASTIC_ERROR_FILE"):  # torchrun shows it as the root cause.
             text = f"distavg: {error}" if self.speaks else "distavg failed; see the root cause."
-            stamp = {"timestamp": str(int(time.time()) + 60 * (not self.speaks))}  # The earliest wins.
+            delay = 0 if self.speaks else 60  # The earliest wins.
+            stamp = {"timestamp": str(int(time.time()) + delay)}
             with contextlib.suppress(OSError), open(path, "w") as file:
                 json.dump({"message": {"message": text, "extraInfo": stamp}}, file)
         if path and not self.speaks:  # Or torchrun would end the rank that speaks before it has spoken.

@@ -5,15 +5,15 @@ from typing import TYPE_CHECKING
 
 from distavg.cli.terminal import size, table
 from distavg.errors import counted, listing
-from distavg.report import Output, PassedOver, Plan, Report
+from distavg.report import NOT_CHOSEN, Output, PassedOver, Plan, Report
 
 if TYPE_CHECKING:
-    from distavg.inspection import Inspection
+    from distavg.workflows.inspection import Inspection
 
 _MOST_ROWS = 12
 
 
-def _members(output: Output, most: int | None) -> list[str]:
+def _contributions(output: Output, most: int | None) -> list[str]:
     rows: list[tuple[object, ...]] = [
         (m.path, m.step, m.epoch, m.score, f"{m.coefficient:.10g}") for m in output.checkpoints
     ]
@@ -48,7 +48,7 @@ def plan(plan: Plan) -> Iterator[str]:
     for output in plan.outputs:
         state = "is already done" if output.already_done else f"would be written ({size(output.bytes)})"
         yield f"{output.path} {state}, from {counted(len(output.checkpoints), 'checkpoint')}:"
-        yield from _members(output, None)
+        yield from _contributions(output, None)
         yield from _entries(output)
     yield from _passed_over(plan.passed_over, _MOST_ROWS)
     yield from _notices(plan.notices)
@@ -56,20 +56,20 @@ def plan(plan: Plan) -> Iterator[str]:
 
 
 def report(report: Report) -> Iterator[str]:
-    yield from _passed_over([each for each in report.passed_over if each.reason != "not chosen"], 3)
+    yield from _passed_over([each for each in report.passed_over if each.reason != NOT_CHOSEN], 3)
     written = [output for output in report.outputs if not output.already_done]
     for output in report.outputs:
         first, count = output.checkpoints[0].path, counted(len(output.checkpoints), "checkpoint")
         if output.already_done:
             yield f"{output.path} is already done: it is the average of {count}, as they are now."
             continue
-        between = f"{first} to " * (len(output.checkpoints) > 1) + output.checkpoints[-1].path
+        between = f"{first} to {output.checkpoints[-1].path}" if len(output.checkpoints) > 1 else first
         yield f"Averaged {count} ({between}) into {output.path} ({size(output.bytes)})"
         if (
             len({each.coefficient for each in output.checkpoints}) > 1
             or output.checkpoints[0].score is not None
         ):
-            yield from _members(output, _MOST_ROWS if len(written) == 1 else 4)
+            yield from _contributions(output, _MOST_ROWS if len(written) == 1 else 4)
     if not written:
         return
     yield from _entries(written[-1])
@@ -89,7 +89,8 @@ def report(report: Report) -> Iterator[str]:
 
 
 def inspection(found: "Inspection") -> Iterator[str]:
-    yield f"{found.reference}: {found.format}" + " (the reference)" * (len(found.checkpoints) > 1)
+    is_run = len(found.checkpoints) > 1
+    yield f"{found.reference}: {found.format}{' (the reference)' if is_run else ''}"
     rows = [
         (
             s.name or "(bare)",
@@ -106,11 +107,10 @@ def inspection(found: "Inspection") -> Iterator[str]:
         yield f"  optimizer state: {listing(found.optimizers)}"
     if record := found.record:
         yield f"An average by distavg (options: {record.get('options') or 'the defaults'}):"
-        members = [each for each in record.get("checkpoints", ()) if isinstance(each, dict)]
+        recorded = [each for each in record.get("checkpoints", ()) if isinstance(each, dict)]
         columns = ("path", "step", "coefficient")
-        yield from table([columns, *([each.get(column) for column in columns] for each in members)])
+        yield from table([columns, *([each.get(column) for column in columns] for each in recorded)])
     metrics = list(dict.fromkeys(name for each in found.checkpoints for name in each.scores))
-    is_run = len(found.checkpoints) > 1
     shown = metrics[: 6 if is_run else _MOST_ROWS]
     yield ""
     yield from table(

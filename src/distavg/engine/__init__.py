@@ -1,1 +1,1 @@
-"""Tasks to bytes: read, sum, all-reduce, check, write. It knows no format, section or method."""
+"""Fill: read the sources, sum them, and hand the results to the sinks. It knows no format or method."""

@@ -1,6 +1,6 @@
 """A sum whose rounding error does not grow with the number of its terms."""
 
-from distavg.engine.arrays import Array, Arrays
+from distavg.engine.arrays.base import Array, Arrays
 
 BLOCK = 32  # The most terms that are added plainly. Their error stays under 1e-6 of a float32 sum.
 

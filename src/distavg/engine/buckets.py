@@ -5,13 +5,13 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from distavg.engine.gather import Spill
+from distavg.engine.strided import Spill
 from distavg.formats.dtypes import SIZES
 from distavg.planning.rules import Rule
 from distavg.planning.tasks import Recipe, Task
 
 _PAGE = 4096
-_MOST_PARTS = 500  # With the gaps between them, they fit one preadv.
+_MOST_RANGES = 500  # With the gaps between them, they fit one preadv.
 
 
 class Tuning(NamedTuple):
@@ -48,20 +48,20 @@ def tuning_for(is_gpu: bool, is_remote: bool, is_group: bool, ranks_here: int) -
     return Tuning(1 << 20, 32 << 20, min(share, 8), 1)
 
 
-class Part(NamedTuple):
+class TensorRange(NamedTuple):
     """`count` numbers of a task, from `start` on, which lie `at` numbers into their piece."""
 
     task: Task
     start: int
     count: int  # type: ignore[assignment]
     at: int
-    spill: Spill | None = None  # Shared by the parts of a task that has several.
+    spill: Spill | None = None  # Shared by the ranges of a task that has several.
 
 
 @dataclass(eq=False)
 class Piece:
     recipe: Recipe
-    parts: list[Part] = field(default_factory=list)
+    ranges: list[TensorRange] = field(default_factory=list)
     count: int = 0
     # Where its data lies in the bucket's memory, in bytes, and its checksums in the bucket's table.
     sums_at: list[int] = field(default_factory=list)
@@ -90,7 +90,7 @@ class Bucket:
             else:
                 piece.results_at.append(piece.kept_at[row.keeper])
         piece.cells_at = self.cells
-        self.cells += len(recipe.rows) * len(piece.parts)
+        self.cells += len(recipe.rows) * len(piece.ranges)
         self.pieces.append(piece)
 
     def _host(self, size: int) -> int:
@@ -110,7 +110,9 @@ def _sum_bytes(piece: Piece) -> int:
 def _footprint(recipe: Recipe) -> int:
     """The bytes of a bucket that each number takes."""
     kept = len({row.keeper for row in recipe.rows}) * SIZES[recipe.read]
-    return kept + len(recipe.rows) * (SIZES[recipe.sum] + SIZES[recipe.write]) * (recipe.rule is Rule.AVERAGE)
+    if recipe.rule is not Rule.AVERAGE:
+        return kept
+    return kept + len(recipe.rows) * (SIZES[recipe.sum] + SIZES[recipe.write])
 
 
 def pieces(tasks: Sequence[Task], tuning: Tuning) -> Iterator[Piece]:
@@ -121,7 +123,7 @@ def pieces(tasks: Sequence[Task], tuning: Tuning) -> Iterator[Piece]:
         if piece and (
             piece.recipe is not task.recipe
             or task.count > room - piece.count
-            or len(piece.parts) == _MOST_PARTS
+            or len(piece.ranges) == _MOST_RANGES
         ):
             yield piece
             piece = None
@@ -135,9 +137,9 @@ def pieces(tasks: Sequence[Task], tuning: Tuning) -> Iterator[Piece]:
             row = 2 * max(task.strides)
             step, spill = room - room % row if row <= room else room, Spill()
             while task.count - start > room:
-                yield Piece(task.recipe, [Part(task, start, step, 0, spill)], step)
+                yield Piece(task.recipe, [TensorRange(task, start, step, 0, spill)], step)
                 start += step
-        piece.parts.append(Part(task, start, task.count - start, piece.count, spill))
+        piece.ranges.append(TensorRange(task, start, task.count - start, piece.count, spill))
         piece.count += task.count - start
     if piece:
         yield piece

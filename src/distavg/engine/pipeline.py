@@ -10,18 +10,20 @@ from typing import NamedTuple
 
 import numpy as np
 
-from distavg.engine.arrays import Arrays
+from distavg.engine.arrays.base import Arrays
 from distavg.engine.buckets import Bucket, Piece, Tuning
 from distavg.engine.summing import NO_CRC, Space, Summer
-from distavg.engine.team import Team
 from distavg.formats.dtypes import SIZES
-from distavg.formats.script import Sink
+from distavg.ranks.communicator import Communicator
+from distavg.sinks.base import Sink
 
 _SPACES = 4  # One bucket is read while one is all-reduced, one finished and one written.
 _GRACE_SECONDS = 2
 
 
-class _Flight(NamedTuple):
+class _Summing(NamedTuple):
+    """A bucket whose pieces this rank is adding up."""
+
     bucket: Bucket
     space: Space
     summed: list["Future[None]"]
@@ -29,22 +31,17 @@ class _Flight(NamedTuple):
 
 class Pipeline(contextlib.AbstractContextManager["Pipeline"]):
     def __init__(
-        self, team: Team, summer: Summer, arrays: Arrays, sinks: Sequence[Sink], tuning: Tuning
+        self, comm: Communicator, summer: Summer, arrays: Arrays, sinks: Sequence[Sink], tuning: Tuning
     ) -> None:
-        self._team, self._summer, self._arrays, self._sinks, self._tuning = (
-            team,
-            summer,
-            arrays,
-            sinks,
-            tuning,
-        )
+        self._comm, self._summer, self._arrays = comm, summer, arrays
+        self._sinks, self._tuning = sinks, tuning
         self._readers = ThreadPoolExecutor(tuning.threads, "distavg-sum")
         self._finishers = ThreadPoolExecutor(2, "distavg-finish")
         self._writers = [ThreadPoolExecutor(1, "distavg-write") for _ in sinks]
         self._writing: deque[list[Future[None]]] = deque()
-        self._flights: deque[_Flight] = deque()
+        self._summing: deque[_Summing] = deque()
         # Without an all-reduce in between, a piece is finished while it is still in the cache.
-        self._is_fused = team.backend == "none"
+        self._is_fused = comm.backend == "none"
         self._own = threading.local()
 
     def run(self, buckets: Iterable[Bucket]) -> None:
@@ -57,12 +54,12 @@ class Pipeline(contextlib.AbstractContextManager["Pipeline"]):
             space = spaces[number % _SPACES]
             space.crcs = np.full((2, bucket.cells), NO_CRC)
             summed = [self._readers.submit(self._add_up, piece, space) for piece in bucket.pieces]
-            self._flights.append(_Flight(bucket, space, summed))
-            if len(self._flights) > 1:
-                self._land()
-        while self._flights:
-            self._land()
-        self._team.wait([future for futures in self._writing for future in futures])
+            self._summing.append(_Summing(bucket, space, summed))
+            if len(self._summing) > 1:
+                self._pass_on_oldest()
+        while self._summing:
+            self._pass_on_oldest()
+        self._comm.wait([future for futures in self._writing for future in futures])
 
     def _add_up(self, piece: Piece, space: Space) -> None:
         with self._arrays.piece():
@@ -80,24 +77,36 @@ class Pipeline(contextlib.AbstractContextManager["Pipeline"]):
         with self._arrays.piece():
             self._summer.finish(piece, space)
 
-    def _land(self) -> None:
-        """Take the oldest bucket through the all-reduce, and free the space that the next one needs."""
-        bucket, space, summed = self._flights[0]
-        is_full = len(self._writing) == _SPACES - 2
-        self._team.wait([*summed, *(self._writing[0] if is_full else ())], space.crcs)
-        if is_full:
+    def _pass_on_oldest(self) -> None:
+        """Wait until the oldest bucket is summed, and start all that follows for it."""
+        bucket, space, summed = self._summing[0]
+        # The next bucket needs a free space, and gets that of the oldest one that is being written.
+        needs_space = len(self._writing) == _SPACES - 2
+        self._comm.wait([*summed, *self._writing[0]] if needs_space else summed, space.crcs)
+        if needs_space:
             self._writing.popleft()
-        self._flights.popleft()
-        reduced, finished = [], []
-        if not self._is_fused:
-            if count := bucket.sum_bytes // SIZES[bucket.dtype]:
-                reduced.append(self._team.all_reduce(self._arrays.view(space.sums, 0, count, bucket.dtype)))
-            for piece in bucket.pieces if self._sinks else ():
-                finished.append(self._finishers.submit(self._finish, piece, space, reduced))
-        writes = [
-            w.submit(self._write, output, bucket, space, finished) for output, w in enumerate(self._writers)
+        self._summing.popleft()
+        reduced = self._start_all_reduce(bucket, space)
+        finished = self._start_finishing(bucket, space, reduced)
+        written = [
+            writer.submit(self._write, output, bucket, space, finished)
+            for output, writer in enumerate(self._writers)
         ]
-        self._writing.append(reduced + finished + writes)
+        self._writing.append(reduced + finished + written)
+
+    def _start_all_reduce(self, bucket: Bucket, space: Space) -> list["Future[None]"]:
+        count = bucket.sum_bytes // SIZES[bucket.dtype]
+        if self._is_fused or not count:
+            return []
+        return [self._comm.all_reduce(self._arrays.view(space.sums, 0, count, bucket.dtype))]
+
+    def _start_finishing(
+        self, bucket: Bucket, space: Space, reduced: list["Future[None]"]
+    ) -> list["Future[None]"]:
+        """One future for each piece, unless they are finished already or this rank writes nothing."""
+        if self._is_fused or not self._sinks:
+            return []
+        return [self._finishers.submit(self._finish, piece, space, reduced) for piece in bucket.pieces]
 
     def _write(self, output: int, bucket: Bucket, space: Space, finished: list["Future[None]"]) -> None:
         for number, piece in enumerate(bucket.pieces):
@@ -105,15 +114,15 @@ class Pipeline(contextlib.AbstractContextManager["Pipeline"]):
                 finished[number].result()
             for row, at in zip(piece.recipe.rows, piece.results_at, strict=True):
                 if row.output == output:
-                    self._team.meter.advance()
+                    self._comm.meter.advance()
                     self._sinks[output].write(space.host[at : at + piece.count * SIZES[piece.recipe.write]])
 
     def __exit__(self, kind: object, *_: object) -> None:
         """After a failure, workers stop at their next step. One that hangs in a read is left behind."""
         if kind is not None:
-            self._team.meter.cancelled = True
+            self._comm.meter.cancel()
         running = [
-            future for futures in (*self._writing, *(f.summed for f in self._flights)) for future in futures
+            future for futures in (*self._writing, *(f.summed for f in self._summing)) for future in futures
         ]
         for pool in (self._readers, self._finishers, *self._writers):
             pool.shutdown(wait=kind is None, cancel_futures=True)

@@ -5,8 +5,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from distavg.engine.arrays import Arrays
-from distavg.engine.buckets import Part, Piece
+from distavg.engine import arrays as backends
+from distavg.engine.arrays.base import Arrays
+from distavg.engine.buckets import Piece, TensorRange
+from distavg.engine.reading import read_piece
+from distavg.engine.source_reader import SourceReaders
 from distavg.errors import listing
 from distavg.formats.dtypes import SIZES
 from distavg.planning.rules import Rule
@@ -38,15 +41,17 @@ class Sampler:
         self._starts = {id(task): max(0, task.count - _NUMBERS) // 4 * 2 for task in self.tasks}
         self.samples: Samples = {}
 
-    def pieces(self) -> list[Piece]:
+    def _pieces(self) -> list[Piece]:
         """The sample alone."""
-        parts = [Part(task, self._starts[id(task)], min(_NUMBERS, task.count), 0) for task in self.tasks]
-        return [Piece(part.task.recipe, [part], part.count) for part in parts]
+        ranges = [
+            TensorRange(task, self._starts[id(task)], min(_NUMBERS, task.count), 0) for task in self.tasks
+        ]
+        return [Piece(tensor.task.recipe, [tensor], tensor.count) for tensor in ranges]
 
     def taps(self, piece: Piece) -> list[tuple[str, int, int]]:
         """Where in the piece's bytes the sample lies."""
         size, taps = SIZES[piece.recipe.read], []
-        for task, first, count, at, _ in piece.parts:
+        for task, first, count, at, _ in piece.ranges:
             skip = self._starts.get(id(task), -1) - first
             if 0 <= skip < count:
                 taps.append((task.name, (at + skip) * size, (at + min(count, skip + _NUMBERS)) * size))
@@ -55,6 +60,19 @@ class Sampler:
     def take(self, source: int, name: str, data: memoryview, piece: Piece, arrays: Arrays) -> None:
         values = arrays.to_numpy(arrays.widen(data, piece.recipe.read, piece.recipe.sum))
         self.samples.setdefault(source, {})[name] = values.astype(np.float32)
+
+    def read_alone(self, readers: SourceReaders) -> None:
+        """Read the sample that an average would take in passing, and nothing else."""
+        pieces = self._pieces()
+        sampled = [piece.ranges[0].task._replace(count=piece.count) for piece in pieces]
+        arrays = backends.choose(sampled, "cpu", 4096, 32768)
+        with readers, arrays.piece():
+            for piece in pieces:
+                sources = list(piece.recipe.rows[0].coefficients)
+                buffer = arrays.staging[: piece.count * SIZES[piece.recipe.read]]
+                reads = read_piece(piece, ((readers.get(source), buffer) for source in sources), arrays, 16)
+                for source, _ in zip(sources, reads, strict=True):
+                    self.take(source, piece.ranges[0].task.name, buffer, piece, arrays)
 
 
 def distances(samples: Samples, reference: int) -> dict[int, Distance]:

@@ -10,17 +10,16 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from distavg.engine.accumulator import BLOCK, Accumulator
-from distavg.engine.arrays import Array, Arrays
+from distavg.engine.arrays.base import Array, Arrays
 from distavg.engine.buckets import Piece
-from distavg.engine.meter import Meter
+from distavg.engine.nonfinite import check_variance, mend
 from distavg.engine.reading import read_piece
-from distavg.engine.repair import check_variance, repair
 from distavg.engine.sample import Sampler
-from distavg.engine.sources import Source
+from distavg.engine.source_reader import SourceReader
 from distavg.formats.dtypes import DTYPES, SIZES
-from distavg.planning.matching import quantized_error
-from distavg.planning.rules import Rule
+from distavg.planning.rules import Rule, quantized_error
 from distavg.planning.tasks import Row
+from distavg.ranks.meter import Meter
 
 NO_CRC = -(2**32)
 
@@ -31,7 +30,7 @@ class Space:
 
     host: memoryview
     sums: Array
-    # For each row and part, the greatest CRC seen and the negated least. All-reduced with MAX.
+    # For each row and range, the greatest CRC seen and the negated least. All-reduced with MAX.
     crcs: Any
     holds_one_piece: bool = False  # In `sums`, which then belongs to a thread.
 
@@ -40,7 +39,7 @@ class _Terms(NamedTuple):
     """This rank's share of some rows."""
 
     uses: dict[int, list[tuple[int, float]]]  # By source: row and weight.
-    members: list[list[int]]  # By row: places in `uses`.
+    places: list[list[int]]  # By row: where its sources are in `uses`.
     divisors: list[float]
 
 
@@ -51,8 +50,8 @@ def _terms(rows: tuple[Row, ...], mine: frozenset[int]) -> _Terms:
         # Equal shares are added as they are and divided once, which is faster and rounds less.
         is_mean = row.sums_to_one and len(set(row.coefficients.values())) == 1
         terms.divisors.append(len(row.coefficients) if is_mean else 1)
-        terms.members.append([place for place, source in enumerate(sources) if source in row.coefficients])
-        for place in terms.members[-1]:
+        terms.places.append([place for place, source in enumerate(sources) if source in row.coefficients])
+        for place in terms.places[-1]:
             weight = 1.0 if is_mean else row.coefficients[sources[place]]
             terms.uses[sources[place]].append((number, weight))
     return terms
@@ -62,19 +61,14 @@ class Summer:
     def __init__(
         self,
         arrays: Arrays,
-        source: Callable[[int], Source],
+        reader: Callable[[int], SourceReader],
         mine: list[int],
         sampler: Sampler,
         meter: Meter,
         ahead: int,
     ) -> None:
-        self._arrays, self._source, self._sampler, self._meter, self._ahead = (
-            arrays,
-            source,
-            sampler,
-            meter,
-            ahead,
-        )
+        self._arrays, self._reader, self._sampler = arrays, reader, sampler
+        self._meter, self._ahead = meter, ahead
         self._terms = cache(lambda rows: _terms(rows, frozenset(mine)))
         self.differing: dict[str, None] = {}  # The watched tensors that are not the same in all.
 
@@ -93,8 +87,8 @@ class Summer:
         return [Accumulator(self._arrays, *pair, dtype) for pair in zip(totals, blocks, strict=True)]
 
     def _cells(self, piece: Piece, space: Space, row: int) -> Any:
-        start = piece.cells_at + row * len(piece.parts)
-        return space.crcs[:, start : start + len(piece.parts)]
+        start = piece.cells_at + row * len(piece.ranges)
+        return space.crcs[:, start : start + len(piece.ranges)]
 
     def add_up(self, piece: Piece, space: Space) -> None:
         arrays, recipe, terms = self._arrays, piece.recipe, self._terms(piece.recipe.rows)
@@ -102,7 +96,7 @@ class Summer:
         sums, staging, seen = self._accumulators(piece, space, terms), arrays.staging[:size], array("I")
         # Bytes that may go out unchanged are read straight to where they will be needed.
         kept = {source: space.host[at : at + size] for source, at in piece.kept_at.items()}
-        sources = ((self._source(source), kept.get(source, staging)) for source in terms.uses)
+        sources = ((self._reader(source), kept.get(source, staging)) for source in terms.uses)
         for (source, uses), crcs in zip(
             terms.uses.items(), read_piece(piece, sources, arrays, self._ahead), strict=True
         ):
@@ -117,10 +111,10 @@ class Summer:
             self._meter.advance(size)
         for accumulator in sums:
             accumulator.finish()
-        table = np.array(seen, np.int64).reshape(-1, len(piece.parts))
-        for row, members in enumerate(terms.members):
-            if members:
-                own = table if len(members) == len(table) else table[members]
+        table = np.array(seen, np.int64).reshape(-1, len(piece.ranges))
+        for row, places in enumerate(terms.places):
+            if places:
+                own = table if len(places) == len(table) else table[places]
                 self._cells(piece, space, row)[:] = own.max(0), -own.min(0)
 
     def finish(self, piece: Piece, space: Space) -> None:
@@ -132,7 +126,9 @@ class Summer:
                 runs = list(_runs(piece, same)) if row.sums_to_one else []
                 self._finish_average(piece, space, number, totals[number], runs)
             elif not all(same):
-                names = [part.task.name for part, equal in zip(piece.parts, same, strict=True) if not equal]
+                names = [
+                    tensor.task.name for tensor, equal in zip(piece.ranges, same, strict=True) if not equal
+                ]
                 if recipe.rule is Rule.REQUIRE:
                     raise quantized_error(names[0])
                 self.differing |= dict.fromkeys(names)
@@ -156,8 +152,8 @@ class Summer:
             least, greatest = arrays.extremes(total)
             limit = DTYPES[recipe.write].limit or math.inf
             if not -limit < least <= greatest < limit:
-                repair(piece, row, total, arrays, self._source)
-            if recipe.nonnegative:
+                mend(piece, row, total, arrays, self._reader)
+            if recipe.variance:
                 check_variance(piece, arrays.to_numpy(total))
             arrays.narrow(total, out, recipe.write)
         for start, end in () if is_cast else same:
@@ -165,13 +161,13 @@ class Summer:
 
 
 def _runs(piece: Piece, flags: list[bool]) -> Iterator[tuple[int, int]]:
-    """The ranges of numbers that the flagged parts cover."""
+    """The ranges of numbers that the flagged ranges cover."""
     start = None
-    for part, flag in zip(piece.parts, flags, strict=True):
+    for tensor, flag in zip(piece.ranges, flags, strict=True):
         if flag and start is None:
-            start = part.at
+            start = tensor.at
         elif not flag and start is not None:
-            yield start, part.at
+            yield start, tensor.at
             start = None
     if start is not None:
         yield start, piece.count

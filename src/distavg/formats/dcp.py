@@ -8,14 +8,18 @@ from typing import Any, NamedTuple
 
 from distavg import storage
 from distavg.errors import FormatError
-from distavg.formats import inert, repickle, torchfile, unpickle
-from distavg.formats.blocks import Checkpoint, Records, Shape, Slot, Stored, Tensor, row_major
+from distavg.formats import torch_save
+from distavg.formats.base import FolderFormat
+from distavg.formats.blocks import Shape, Stored, Tensor, checked_shape
+from distavg.formats.checkpoint import Checkpoint, Extents, Form
+from distavg.formats.contents import Contents, Slot
 from distavg.formats.dtypes import SIZES
 from distavg.formats.footprint import check_tensor_count
-from distavg.formats.inert import Node, Path, instance, named
-from distavg.formats.repickle import Place
-from distavg.formats.script import Contents, Hole, Script, size_of
-from distavg.formats.window import Window, parsing, truncated
+from distavg.formats.headers import Window, parsing, truncated
+from distavg.formats.layout import FileLayout, Hole, Layout, RecordText, size_of
+from distavg.formats.pickles import inert, pickler, unpickler
+from distavg.formats.pickles.inert import Node, Path, instance, named
+from distavg.formats.pickles.pickler import Place
 from distavg.storage import File, manifest
 
 METADATA = ".metadata"
@@ -41,12 +45,16 @@ class Blob:
     item: Item
 
 
+@dataclass
+class DcpForm(Form):
+    leaves: set[Path] = field(default_factory=set)  # The values that were each saved as one.
+    is_nested: bool = True  # Whether the names stand for paths in a tree.
+
+
 @dataclass(eq=False)
-class Dcp(Checkpoint):
+class DcpCheckpoint(Checkpoint):
     files: dict[str, File] = field(default_factory=dict)
     chunks: dict[Tensor, list[Item]] = field(default_factory=dict)  # Of the tensors not yet located.
-    leaves: set[Path] = field(default_factory=set)
-    nested: bool = True
     _numbers: dict[str, int] = field(default_factory=dict)
 
     def locate(self, tensors: Iterable[Tensor]) -> None:
@@ -63,14 +71,14 @@ class Dcp(Checkpoint):
             tensor.stored = Stored(dtype, shape, tuple(blocks))
 
     def _load(self, items: list[Item]) -> list[Any]:
-        """The items' values, with their records added to ours in an order that does not depend on timing."""
+        """The items' values, with their extents added to ours in an order that does not depend on timing."""
         with contextlib.ExitStack() as stack:
             readers = {}
             for name in dict.fromkeys(item.file for item in items):
                 if name not in self.files:
                     raise FormatError(f"{self.path} lacks {name}. Is it still being written?")
                 if name not in self._numbers:
-                    self._numbers[name] = self.records.add_file(self.files[name])
+                    self._numbers[name] = self.extents.add_file(self.files[name])
                 readers[name] = stack.enter_context(contextlib.closing(storage.reader(self.files[name])))
 
             def parse(item: Item) -> Checkpoint:
@@ -79,17 +87,17 @@ class Dcp(Checkpoint):
                     if not 0 <= item.start <= item.start + item.size <= file.size:
                         raise truncated(file.path)
                     window = Window(file, readers[item.file], item.start, item.size)
-                    return torchfile.read_zip(window, Records(), self._numbers[item.file])
+                    return torch_save.read_zip(window, Extents(), self._numbers[item.file])
 
             return [self._adopt(parsed) for parsed in storage.each(parse, items, self.path)]
 
     def _adopt(self, parsed: Checkpoint) -> Any:
-        own, first = parsed.records, len(self.records.crc)
+        own, first = parsed.extents, len(self.extents.crc)
         for row in zip(own.file, own.start, own.size, own.crc, strict=True):
-            self.records.add(*row)
+            self.extents.add(*row)
         for _, tensor in inert.tensors_in(parsed.tree):
             (block,) = tensor.stored.blocks
-            tensor.stored = tensor.stored._replace(blocks=(block._replace(record=first + block.record),))
+            tensor.stored = tensor.stored._replace(blocks=(block._replace(extent=first + block.extent),))
         return parsed.tree
 
     def unpack(self, value: Any) -> Any:
@@ -102,19 +110,18 @@ class Dcp(Checkpoint):
 
 
 def _size(value: Any) -> Shape:
-    shape = tuple(value.args[0])
-    if not all(type(n) is int and n >= 0 for n in shape):
-        raise ValueError("a tensor has an impossible shape")
-    return shape
+    """From a torch.Size."""
+    return checked_shape(value.args[0])
 
 
-def read(path: str, files: dict[str, File]) -> Dcp:
-    checkpoint = Dcp(path, "DCP folder", {}, Records(), files=files)
-    checkpoint.records.add_file(file := files[METADATA])
+def _read(path: str, files: dict[str, File]) -> DcpCheckpoint:
+    form = DcpForm(path, FORMAT.name)
+    checkpoint = DcpCheckpoint(form, {"": {}}, Extents(), files=files)
+    checkpoint.extents.add_file(file := files[METADATA])
     if manifest.NAME in files:
         checkpoint.record = storage.read_text(files[manifest.NAME])
     with contextlib.closing(storage.reader(file)) as reader, parsing(file.path):
-        metadata = unpickle.loads(Window(file, reader).at(0, file.size)).attributes
+        metadata = unpickler.loads(Window(file, reader).at(0, file.size)).attributes
         check_tensor_count(path, len(metadata["state_dict_metadata"]))
         places = {}
         for index, info in metadata["storage_data"].items():
@@ -126,15 +133,17 @@ def read(path: str, files: dict[str, File]) -> Dcp:
                 str(where["relative_path"]), int(where["offset"]), int(where["length"])
             )
         paths = metadata.get("planner_data") or {}
-        checkpoint.nested = bool(paths)
+        form.is_nested = bool(paths)
         for name, entry in metadata["state_dict_metadata"].items():
             at = tuple(paths.get(name, (name,)))
-            checkpoint.leaves.add(at)
+            form.leaves.add(at)
             _insert(checkpoint.tree, at, _leaf(checkpoint, name, entry.attributes, places))
     return checkpoint
 
 
-def _leaf(checkpoint: Dcp, name: str, entry: dict[str, Any], places: dict[Any, Item]) -> Tensor | Blob:
+def _leaf(
+    checkpoint: DcpCheckpoint, name: str, entry: dict[str, Any], places: dict[Any, Item]
+) -> Tensor | Blob:
     if "chunks" not in entry:
         return Blob(places[name, None])
     dtype, shape = entry["properties"].states[0][0].name, _size(entry["size"])
@@ -180,19 +189,21 @@ def _insert(tree: Any, path: Path, leaf: Any) -> None:
         tree = tree[key]
 
 
-def scripts(reference: Dcp, contents: Contents) -> dict[str, Script]:
-    files: dict[str, Script] = {}
+def _lay_out(output: str, contents: Contents, record: RecordText) -> Layout:
+    form = contents.form
+    assert isinstance(form, DcpForm)
+    files: dict[str, FileLayout] = {}
     entries, places, paths = {}, {}, {}
     position = _FILE_BYTES
-    for path, value in _flatten(contents.tree, (), reference.leaves if contents.only is None else None):
+    for path, value in _flatten(contents.tree, (), form.leaves if contents.only is None else None):
         name = inert.dotted(path)
         paths[name] = path
         if tensor := inert.as_tensor(value):
-            slot = contents.slot(tensor, row_major=True)
+            slot = contents.slot(tensor).contiguous()
             items = dict(_chunks(slot))
             entries[name] = _tensor_entry(slot, [box for box in items if box])
         else:
-            items = {None: torchfile.script(value, contents.slot)}
+            items = {None: torch_save.file_layout(value, contents.slot)}
             entries[name] = instance(_MODULE, "BytesStorageMetadata", None)
         for number, (box, item) in enumerate(items.items()):
             if position >= _FILE_BYTES:
@@ -207,10 +218,10 @@ def scripts(reference: Dcp, contents: Contents) -> dict[str, Script]:
             position += size_of(item)
     state: dict[str, Any] = {
         "state_dict_metadata": entries,
-        "planner_data": paths if reference.nested else None,
+        "planner_data": paths if form.is_nested else None,
     }
     state |= {"storage_data": places, "storage_meta": None, "version": "1.0.0"}
-    return {**files, METADATA: [repickle.dumps(instance(_MODULE, "Metadata", state))]}
+    return Layout({**files, METADATA: [pickler.dumps(instance(_MODULE, "Metadata", state))]})
 
 
 def _flatten(value: Any, path: Path, leaves: set[Path] | None) -> Iterator[tuple[Path, Any]]:
@@ -223,7 +234,7 @@ def _flatten(value: Any, path: Path, leaves: set[Path] | None) -> Iterator[tuple
             yield from _flatten(child, (*path, key), leaves)
 
 
-def _chunks(slot: Slot) -> Iterator[tuple[tuple[Shape, Shape] | None, Script]]:
+def _chunks(slot: Slot) -> Iterator[tuple[tuple[Shape, Shape] | None, FileLayout]]:
     """The slot as runs of whole rows, each a torch file of its own."""
     rows = slot.shape[0] if slot.shape else 1
     row_size = slot.size // max(rows, 1)
@@ -231,10 +242,9 @@ def _chunks(slot: Slot) -> Iterator[tuple[tuple[Shape, Shape] | None, Script]]:
     for row in range(0, max(rows, 1), step):
         shape = (min(step, rows - row), *slot.shape[1:]) if slot.shape else ()
         origin = (row, *(0 for _ in shape[1:])) if shape else ()
-        part = Slot(slot.dtype, shape, row_major(shape))
-        place = Place(part, "0", part.size)
-        pickled = repickle.dumps(Tensor(Stored(slot.dtype, shape, ())), lambda _, place=place: place)  # type: ignore[misc]
-        yield (origin, shape), torchfile.assemble(pickled, {"0": Hole(slot, row * row_size, part.size)})
+        chunk = Slot.like(Tensor(Stored(slot.dtype, shape, ())))
+        pickled = pickler.dumps(chunk.tensor, {chunk.tensor: Place(chunk, "0", chunk.size)}.__getitem__)
+        yield (origin, shape), torch_save.assemble(pickled, {"0": Hole(slot, row * row_size, chunk.size)})
 
 
 def _as_size(shape: Shape) -> Node:
@@ -251,3 +261,8 @@ def _tensor_entry(slot: Slot, boxes: list[tuple[Shape, Shape]]) -> Node:
     ]
     state = {"properties": instance(_MODULE, "TensorProperties", properties), "size": _as_size(slot.shape)}
     return instance(_MODULE, "TensorStorageMetadata", state | {"chunks": chunks})
+
+
+FORMAT = FolderFormat(
+    name="DCP folder", detect=lambda names: METADATA in names, read=_read, lay_out=_lay_out, is_one_tree=True
+)

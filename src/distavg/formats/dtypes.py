@@ -10,6 +10,7 @@ class DType(NamedTuple):
     safetensors: str | None = None
     limit: float | None = None  # For real floats that we can sum: the least value that overflows.
     real: str | None = None  # For complex numbers: the dtype of each half.
+    has_infinity: bool = True
 
 
 DTYPES = {
@@ -17,10 +18,10 @@ DTYPES = {
     "float32": DType(4, "FloatStorage", "F32", (2 - 2**-24) * 2**127),
     "float16": DType(2, "HalfStorage", "F16", 65520.0),
     "bfloat16": DType(2, "BFloat16Storage", "BF16", (2 - 2**-8) * 2**127),
-    "float8_e4m3fn": DType(1, None, "F8_E4M3", 464.0),
+    "float8_e4m3fn": DType(1, None, "F8_E4M3", 464.0, has_infinity=False),
     "float8_e5m2": DType(1, None, "F8_E5M2", 61440.0),
-    "float8_e4m3fnuz": DType(1, None, "F8_E4M3FNUZ", 248.0),
-    "float8_e5m2fnuz": DType(1, None, "F8_E5M2FNUZ", 61440.0),
+    "float8_e4m3fnuz": DType(1, None, "F8_E4M3FNUZ", 248.0, has_infinity=False),
+    "float8_e5m2fnuz": DType(1, None, "F8_E5M2FNUZ", 61440.0, has_infinity=False),
     "complex128": DType(16, "ComplexDoubleStorage", real="float64"),
     "complex64": DType(8, "ComplexFloatStorage", "C64", real="float32"),
     "complex32": DType(4, real="float16"),

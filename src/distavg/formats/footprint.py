@@ -12,7 +12,7 @@ from collections.abc import Iterator
 
 from distavg import limits
 from distavg.errors import FormatError
-from distavg.formats import opcodes
+from distavg.formats.pickles import opcodes
 
 _SMALL_BYTES = 1 << 20  # Whatever a header of this size holds, it fits.
 _TENSOR_BYTES = 160  # Of a pickle, for a tensor and its name.

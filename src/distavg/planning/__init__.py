@@ -1,1 +1,1 @@
-"""From inputs and options to tasks: values in, values out. No weights are read here."""
+"""Plan: what each output holds, and where each of its tensors comes from. It knows no format."""

@@ -3,19 +3,19 @@
 from collections.abc import Callable, Collection
 from typing import Any
 
+from distavg import frameworks
 from distavg.errors import MismatchError, UsageError, listing
-from distavg.planning import frameworks
-from distavg.planning.tasks import Row
+from distavg.selection.methods import sums_to_one
 
 
 def _settings(config: Any) -> dict[str, Any]:
     settings = {
         key: value
         for key, value in (config.items() if isinstance(config, dict) else ())
-        if not frameworks.VOLATILE_CONFIG.fullmatch(key)
+        if not frameworks.VOLATILE_SETTING.fullmatch(key)
     }
     for key, value in settings.items():
-        if key.endswith(("_modules", "modules_to_save")) and isinstance(value, list):  # Sets, in any order.
+        if frameworks.UNORDERED_SETTING.fullmatch(key) and isinstance(value, list):
             settings[key] = sorted(value, key=str)
     return settings
 
@@ -28,7 +28,7 @@ def compare(configs: dict[str, dict[str, Any]], reference: str, notify: Callable
             theirs = _settings(files.get(name, config))
             keys = [key for key in ours | theirs if (ours.get(key) or None) != (theirs.get(key) or None)]
             differences = listing(f"{key} is {theirs.get(key)!r}, not {ours.get(key)!r}" for key in keys)
-            if keys and name.endswith("adapter_config.json"):
+            if keys and name.endswith(frameworks.ADAPTER_CONFIGS):
                 raise MismatchError(
                     f"The adapters {path} and {reference} have different configs ({differences}). "
                     "Merge each into its model, and average the models."
@@ -41,9 +41,9 @@ def compare(configs: dict[str, dict[str, Any]], reference: str, notify: Callable
 def check_adapter(
     names: Collection[str], coefficients: dict[int, float], notify: Callable[[str], None]
 ) -> None:
-    if not any(".lora_" in name or name.startswith("lora_") for name in names):
+    if not any(map(frameworks.ADAPTER_TENSOR.fullmatch, names)):
         return
-    if min(coefficients.values()) < 0 or not Row(0, coefficients).sums_to_one:
+    if min(coefficients.values()) < 0 or not sums_to_one(coefficients.values()):
         raise UsageError(
             "An adapter's update is a product of two factors, so coefficients that are negative or do not "
             "sum to 1 would not scale it as you expect. Merge each into its model, and combine the models."

@@ -4,12 +4,11 @@ from collections import OrderedDict
 from collections.abc import Callable
 from typing import Any
 
+from distavg.discovery.sections import Section
 from distavg.errors import InputError
-from distavg.formats import inert
-from distavg.formats.blocks import Checkpoint
-from distavg.planning import rules
-from distavg.planning.matching import pair_names
-from distavg.planning.sections import Section
+from distavg.formats.checkpoint import Checkpoint
+from distavg.formats.pickles import inert
+from distavg.planning import wrappers
 
 
 def remove(container: Any, key: Any) -> None:
@@ -31,7 +30,7 @@ def _holders(value: Any) -> list[Any]:
 
 def bare(section: Section) -> dict[str, Any]:
     """A state dict for the plain model."""
-    names = rules.plain_names(section.values)
+    names = wrappers.plain_names(section.values)
     state: dict[str, Any] = OrderedDict()
     for old, new in names.items():
         state[new] = inert.as_tensor(section.values[old]) or section.values[old]
@@ -59,7 +58,7 @@ def complete(
     holder = inert.as_dict(section.container)
     if holder is None or not section.values.keys() <= holder.keys():
         raise InputError(f"--base completes flat state dicts, and {section.name or 'the input'} is none.")
-    pairs = pair_names(whole.values, section.values)
+    pairs = wrappers.pair_names(whole.values, section.values)
     if not pairs:
         notify(f"The inputs share no tensor's name with the base, {base.path}.")
     trained = {whole.tensors[name].stored: own for name, own in pairs.items() if name in whole.tensors}
@@ -69,8 +68,8 @@ def complete(
     # What is tied to a trained tensor in the base follows it.
     followers = {name: trained[t.stored] for name, t in whole.tensors.items() if t.stored in trained} | pairs
     first = next(iter(section.values))
-    prefix, completed, added = _prefix(first, rules.canonical(first)), {}, {}
-    for name, plain in rules.plain_names(whole.values).items():
+    prefix, completed, added = _prefix(first, wrappers.without_wrappers(first)), {}, {}
+    for name, plain in wrappers.plain_names(whole.values).items():
         if name in followers:
             completed[pairs.get(name, prefix + plain)] = section.values[followers[name]]
         else:

@@ -1,4 +1,4 @@
-"""Find each of the reference's tensors in the other checkpoints, and refuse what does not fit."""
+"""Find the reference's sections and tensors in the other checkpoints, and refuse what does not fit."""
 
 import fnmatch
 import re
@@ -7,33 +7,40 @@ from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from distavg.discovery.catalog import Schema
+from distavg.discovery.sections import full_name, main_section, require_main
 from distavg.errors import InputError, MismatchError, listing
 from distavg.formats.blocks import Stored
 from distavg.formats.dtypes import DTYPES, FLOATS
 from distavg.options import Options, values
-from distavg.planning import rules
-from distavg.planning.catalog import Layout
-from distavg.planning.rules import Rule
-from distavg.planning.sections import full_name, main_section, require_main
+from distavg.planning import differences, rules, wrappers
+from distavg.planning.differences import Differences, shapes_of
+from distavg.planning.rules import Rule, quantized_error
+
+_NAMES_FOR_BARE = ("model", "state_dict")  # What `--only` may call a bare state dict, if no input says.
 
 
-class Peer(NamedTuple):
-    """A layout, and one checkpoint that has it, to name in messages."""
+class Example(NamedTuple):
+    """A schema, and one checkpoint that has it, to name in messages."""
 
-    layout: Layout
+    schema: Schema
     path: str
 
 
-def section_for(only: str, reference: Peer, peers: Collection[Peer]) -> str:
+def section_for(only: str, reference: Example, inputs: Collection[Example]) -> str:
     """The reference's section that `--only` means."""
-    names = reference.layout.sections
+    names = reference.schema.sections
     if only in names:
         return only
-    mains = {main_section(peer.layout.sections) for peer in peers} - {""}
-    if list(names) == [""] and only in (mains or ("model", "state_dict")):
+    mains = {main_section(example.schema.sections) for example in inputs} - {""}
+    if _is_bare(names) and only in (mains or _NAMES_FOR_BARE):
         return ""
-    have = "It is a bare state dict" if list(names) == [""] else f"It has {listing(filter(None, names))}"
+    have = "It is a bare state dict" if _is_bare(names) else f"It has {listing(filter(None, names))}"
     raise InputError(f"{reference.path} has no section {only!r}. {have}.")
+
+
+def _is_bare(sections: Collection[str]) -> bool:
+    return list(sections) == [""]
 
 
 class Excludes:
@@ -43,10 +50,10 @@ class Excludes:
         self._globs = {glob: re.compile(fnmatch.translate(glob)) for glob in values(options, "exclude")}
         self.unused = set(self._globs)
 
-    def __call__(self, section: str, name: str) -> bool:
+    def match(self, section: str, name: str) -> bool:
         if not self._globs:
             return False
-        forms = {name, rules.canonical(name)}
+        forms = {name, wrappers.without_wrappers(name)}
         forms |= {full_name(section, form) for form in forms}
         hits = {glob for glob, regex in self._globs.items() if glob in forms or any(map(regex.match, forms))}
         self.unused -= hits
@@ -55,90 +62,96 @@ class Excludes:
 
 @dataclass
 class Matcher:
-    reference: Peer
-    one_section: bool
+    reference: Example
+    is_one_section: bool  # Whether only one was asked for, so that the others do not matter.
     missing: str
-    excluded: Excludes
+    excludes: Excludes
     notify: Callable[[str], None]
 
-    def sections(self, wanted: Collection[str], peer: Peer) -> dict[str, str | None]:
-        """The peer's name for each wanted section."""
-        ours, theirs = self.reference.layout.sections, peer.layout.sections
-        names = {name: name if name in theirs else None for name in wanted}
-        if list(theirs) == [""] and "" not in ours:
-            main = require_main(ours, self.reference.path) if len(wanted) > 1 else main_section(ours)
-            names |= {main: ""} if main in names and main is not None else {}
-        elif list(ours) == [""] and "" not in theirs:
-            names[""] = require_main(theirs, peer.path)
-            if len(theirs) > 1 and not self.one_section:
-                self.notify(
-                    f"The reference is a bare state dict, so of {peer.path} only {names['']} is used."
-                )
-            return names
-        for name in [name for name, match in names.items() if match is None]:  # As `model` is `app.model`.
-            alike = [n for n in theirs if n not in ours and n.rpartition(".")[2] == name.rpartition(".")[2]]
-            names[name] = alike[0] if len(alike) == 1 and ("." in name) != ("." in alike[0]) else None
+    def sections(self, wanted: Collection[str], other: Example) -> dict[str, str | None]:
+        """The other checkpoint's name for each wanted section, or None if it lacks it."""
+        ours, theirs = self.reference.schema.sections, other.schema.sections
+        if _is_bare(ours) and "" not in theirs:
+            main = require_main(theirs, other.path)
+            if len(theirs) > 1 and not self.is_one_section:
+                self.notify(f"The reference is a bare state dict, so of {other.path} only {main} is used.")
+            return {"": main}
+        names = {name: name if name in theirs else _nested_twin(name, ours, theirs) for name in wanted}
+        if _is_bare(theirs) and "" not in ours:
+            own_main = require_main(ours, self.reference.path) if len(wanted) > 1 else main_section(ours)
+            if own_main is not None and own_main in names:
+                names[own_main] = ""
         if all(match is None for match in names.values()) and self.missing != "error":
             raise MismatchError(
-                f"{peer.path} has none of the sections {listing(wanted)} of {self.reference.path}."
+                f"{other.path} has none of the sections {listing(wanted)} of {self.reference.path}."
             )
         for name, match in names.items():
-            if match is None and not all(self.excluded(name, key) for key in ours[name]):
-                self._lacks(peer.path, f"the section {name!r}", self.reference.path, "Choose one with --only")
-        if not self.one_section:
+            if match is None and not all(self.excludes.match(name, tensor) for tensor in ours[name]):
+                self._lacks(other, f"the section {name!r}", self.reference, "Choose one with --only")
+        if not self.is_one_section:
             for name in theirs.keys() - names.values():
-                self._lacks(self.reference.path, f"the section {name!r}", peer.path, "Choose one with --only")
+                self._lacks(self.reference, f"the section {name!r}", other, "Choose one with --only")
         return names
 
     def tensors(
-        self, section: str, needs: Mapping[str, Rule], peer: Peer, name_there: str
+        self, section: str, rule_of: Mapping[str, Rule], other: Example, name_there: str
     ) -> dict[str, Stored]:
-        """The peer's tensors under the reference's names."""
-        ours, theirs = self.reference.layout.sections[section], peer.layout.sections[name_there]
+        """The other checkpoint's tensors under the reference's names."""
+        ours, theirs = self.reference.schema.sections[section], other.schema.sections[name_there]
         if theirs is ours:
             return ours
-        found = theirs if theirs.keys() == ours.keys() else self._renamed(section, ours, theirs, peer)
+        compared = differences.compare(shapes_of(ours), shapes_of(theirs))
+        found = {name: theirs[their_name] for name, their_name in compared.pairs.items()}
+        if compared.lacking or compared.extra:
+            found |= _through_ties(compared.lacking, ours, found)
+            self._check_names(section, compared, found, theirs, other)
+        reshaped = set(compared.reshaped)
         for name, stored in found.items():
-            if stored[:2] != ours[name][:2]:
-                self._compare(section, name, needs[name], ours[name], stored, peer)
-        packed = peer.layout.packed[name_there]
-        for name, arguments in self.reference.layout.packed[section].items():
-            if packed.get(name, arguments) != arguments and needs[name] is Rule.REQUIRE:
+            if name in reshaped or stored.dtype != ours[name].dtype:
+                self._check_fit(section, name, rule_of[name], stored, other)
+        packed = other.schema.packed[name_there]
+        for name, arguments in self.reference.schema.packed[section].items():
+            if packed.get(name, arguments) != arguments and rule_of[name] is Rule.REQUIRE:
                 raise quantized_error(full_name(section, name))
         return found
 
-    def _renamed(
-        self, section: str, ours: dict[str, Stored], theirs: dict[str, Stored], peer: Peer
-    ) -> dict[str, Stored]:
-        pairs = pair_names(ours, theirs)
-        found = {name: theirs[there] for name, there in pairs.items()}
-        # A safetensors file keeps a tied tensor under one of its names, and a torch file under all.
-        ties = {ours[name]: stored for name, stored in found.items()}
-        found |= {name: ties[stored] for name, stored in ours.items() if name not in found and stored in ties}
+    def _check_names(
+        self,
+        section: str,
+        compared: Differences,
+        found: dict[str, Stored],
+        theirs: dict[str, Stored],
+        other: Example,
+    ) -> None:
         used = set(found.values())
-        lacking = [name for name in ours if name not in found]
-        extra = [name for name, stored in theirs.items() if stored not in used]
-        for names, without, owner in ((lacking, peer, self.reference), (extra, self.reference, peer)):
-            names = [
-                name for name in names if not rules.is_optional(name) and not self.excluded(section, name)
-            ]
-            if names:
-                what = listing(repr(full_name(section, name)) for name in names)
-                self._lacks(without.path, what, owner.path, "Remove one of the two")
-        return found
+        lacking = [name for name in compared.lacking if name not in found]
+        extra = [name for name in compared.extra if theirs[name] not in used]
+        for names, without, owner in ((lacking, other, self.reference), (extra, self.reference, other)):
+            if needed := [name for name in names if not self._may_differ(section, name)]:
+                what = listing(repr(full_name(section, name)) for name in needed)
+                self._lacks(without, what, owner, "Remove one of the two")
 
-    def _lacks(self, path: str, what: str, owner: str, advice: str) -> None:
+    def _may_differ(self, section: str, name: str) -> bool:
+        return self.excludes.match(section, name) or rules.is_optional(name)
+
+    def _lacks(self, without: Example, what: str, owner: Example, advice: str) -> None:
         if self.missing == "error":
             raise MismatchError(
-                f"{path} lacks {what}, which {owner} has. {advice}, or pass --missing average to average "
-                "what the reference has over the checkpoints that have it."
+                f"{without.path} lacks {what}, which {owner.path} has. {advice}, or pass --missing average "
+                "to average what the reference has over the checkpoints that have it."
             )
-        outcome = "left out" if path == self.reference.path else "averaged over the checkpoints that have it"
-        self.notify(f"{path} lacks {what}: {outcome}.")
+        outcome = (
+            "left out"
+            if without.path == self.reference.path
+            else "averaged over the checkpoints that have it"
+        )
+        self.notify(f"{without.path} lacks {what}: {outcome}.")
 
-    def _compare(self, section: str, name: str, rule: Rule, ours: Stored, theirs: Stored, peer: Peer) -> None:
-        if self.excluded(section, name) or rules.is_optional(name):
+    def _check_fit(self, section: str, name: str, rule: Rule, theirs: Stored, other: Example) -> None:
+        """For a tensor whose shape or dtype differs."""
+        if self._may_differ(section, name):
             return
+        ours = self.reference.schema.sections[section][name]
         if ours.shape != theirs.shape:
             what = f"shape {list(theirs.shape)}, but {list(ours.shape)}"
         elif _kind(ours.dtype) != _kind(theirs.dtype) and rule is not Rule.COPY:
@@ -148,25 +161,25 @@ class Matcher:
         else:
             return
         raise MismatchError(
-            f"{peer.path}: {full_name(section, name)!r} has {what} in {self.reference.path}. "
+            f"{other.path}: {full_name(section, name)!r} has {what} in {self.reference.path}. "
             f"Remove one of the two, or pass --exclude {shlex.quote(name)} to keep the reference's."
         )
 
 
+def _nested_twin(name: str, ours: Collection[str], theirs: Collection[str]) -> str | None:
+    """Their `app.model` for our `model`, or the other way round."""
+    alike = [
+        other for other in theirs if other not in ours and other.rpartition(".")[2] == name.rpartition(".")[2]
+    ]
+    return alike[0] if len(alike) == 1 and ("." in name) != ("." in alike[0]) else None
+
+
+def _through_ties(lacking: list[str], ours: dict[str, Stored], found: dict[str, Stored]) -> dict[str, Stored]:
+    """A safetensors file keeps a tied tensor under one of its names, and a torch file under all."""
+    by_tie = {ours[name]: stored for name, stored in found.items()}
+    return {name: by_tie[ours[name]] for name in lacking if ours[name] in by_tie}
+
+
 def _kind(dtype: str) -> tuple[bool, bool]:
+    """Whether it is a real float, and whether it is complex."""
     return dtype in FLOATS, DTYPES[dtype].real is not None
-
-
-def pair_names(ours: Collection[str], theirs: Collection[str]) -> dict[str, str]:
-    """Match names across wrappers, as far as that leaves no doubt."""
-    mine, other = ({rules.canonical(name): name for name in names} for names in (ours, theirs))
-    if (len(mine), len(other)) != (len(ours), len(theirs)):  # Some submodule is really called `module`.
-        mine, other = ({new: old for old, new in rules.plain_names(each).items()} for each in (ours, theirs))
-    return {name: other[key] for key, name in mine.items() if key in other}
-
-
-def quantized_error(name: str) -> InputError:
-    return InputError(
-        f"{name!r} is quantized or packed, and differs between the checkpoints, so it has no mean. "
-        "Average the checkpoints from before quantization, and quantize the result."
-    )

@@ -5,10 +5,8 @@ import json
 from collections.abc import Sequence
 from typing import Any
 
-from distavg import formats
-from distavg.errors import InputError
 from distavg.options import FLAGS, RunOptions
-from distavg.planning.selection import Choice, Selection
+from distavg.selection.choices import Choice, Selection
 from distavg.storage import File, paths
 
 VERSION = 1
@@ -51,11 +49,3 @@ def parse(text: str | None) -> dict[str, Any] | None:
     except (ValueError, RecursionError):
         return None
     return record if isinstance(record, dict) else None
-
-
-def of_output(file: File) -> dict[str, Any] | None:
-    """The record of an output of ours, if its headers can be read."""
-    try:
-        return parse(formats.read(file).record)
-    except InputError:
-        return None

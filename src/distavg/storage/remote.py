@@ -67,8 +67,9 @@ def children(url: str) -> list[File]:
     filesystem, path, _ = connection = connect(url)
     filesystem.invalidate_cache(path)
     listed = retries.read(url, connection, lambda: filesystem.ls(path, detail=True))
+    folder_mark = "/" if paths.is_http(url) else ""
     named = {
-        paths.name(info["name"]) + "/" * (paths.is_http(url) and info["type"] == "directory"): info
+        paths.name(info["name"]) + (folder_mark if info["type"] == "directory" else ""): info
         for info in listed
         if info["name"].rstrip("/") != path.rstrip("/") and "/?" not in info["name"]
     }

@@ -1,0 +1,1 @@
+"""Find: from what the user typed to checkpoints, with their sections, steps and scores."""

@@ -1,0 +1,103 @@
+"""A sum that is not finite or does not fit its dtype: read the piece again, and mend it or name the cause."""
+
+import bisect
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from distavg.engine.arrays.base import Array, Arrays
+from distavg.engine.buckets import Piece
+from distavg.engine.reading import read_piece
+from distavg.engine.source_reader import SourceReader
+from distavg.errors import InputError
+from distavg.formats.dtypes import DTYPES, SIZES
+from distavg.planning.tasks import Row
+
+_NONE = -1
+
+
+@dataclass
+class _Suspects:
+    """What the sources hold where the sum is out of range. Each array has a value for each place."""
+
+    places: Any  # In the piece.
+    exact_sum: Any  # In float64.
+    first_value: Any  # The first source's.
+    is_shared: Any  # Whether all sources have that value.
+    culprit: Any  # The first source whose value is not finite, or _NONE.
+    culprits_value: Any
+
+
+def mend(piece: Piece, row: Row, total: Array, arrays: Arrays, reader: Callable[[int], SourceReader]) -> None:
+    """What all inputs share is kept, such as a mask's -inf. What only overflowed is summed in float64."""
+    recipe = piece.recipe
+    limit = DTYPES[recipe.write].limit or math.inf
+    result = arrays.to_numpy(total).astype(np.float64)
+    suspects = _read_again(piece, row, np.flatnonzero(~(np.abs(result) < limit)), arrays, reader)
+    was_finite = suspects.culprit == _NONE
+    if (index := _first(~was_finite & ~suspects.is_shared)) is not None:
+        source = reader(int(suspects.culprit[index]))
+        source.check_unchanged()
+        what = "a NaN" if np.isnan(suspects.culprits_value[index]) else "an infinity"
+        raise InputError(
+            f"{source.path}: {_name_at(piece, suspects.places[index])!r} holds {what} that the other "
+            "checkpoints do not share. Did the run diverge? Leave that checkpoint out."
+        )
+    is_kept = suspects.is_shared if row.sums_to_one else ~was_finite
+    mended = np.where(is_kept, suspects.first_value, suspects.exact_sum)
+    mended[np.isnan(mended) & ~was_finite] = (
+        np.nan
+    )  # The usual one, which no rounding can turn into a number.
+    overflows = was_finite & ~(np.abs(mended) < limit)
+    if not DTYPES[recipe.write].has_infinity:
+        overflows |= np.isinf(mended)
+    if (index := _first(overflows)) is not None:
+        raise InputError(
+            f"{_name_at(piece, suspects.places[index])!r} comes to {mended[index]:.6g}, which overflows "
+            f"{recipe.write}. Choose a wider --dtype."
+        )
+    result[suspects.places] = mended
+    total[...] = arrays.widen(result.astype(recipe.sum).data.cast("B"), recipe.sum, recipe.sum)
+
+
+def _read_again(
+    piece: Piece, row: Row, places: Any, arrays: Arrays, reader: Callable[[int], SourceReader]
+) -> _Suspects:
+    recipe, count = piece.recipe, len(places)
+    suspects = _Suspects(
+        places, np.zeros(count), None, np.ones(count, bool), np.full(count, _NONE), np.zeros(count)
+    )
+    buffer = arrays.staging[: piece.count * SIZES[recipe.read]]
+    reads = read_piece(piece, ((reader(source), buffer) for source in row.coefficients), arrays)
+    for (source, coefficient), _ in zip(row.coefficients.items(), reads, strict=True):
+        values = arrays.to_numpy(arrays.widen(buffer, recipe.read, recipe.sum))[places].astype(np.float64)
+        if suspects.first_value is None:
+            suspects.first_value = values
+        suspects.exact_sum += coefficient * values
+        suspects.is_shared &= (values == suspects.first_value) | (
+            np.isnan(values) & np.isnan(suspects.first_value)
+        )
+        is_first_culprit = ~np.isfinite(values) & (suspects.culprit == _NONE)
+        suspects.culprit[is_first_culprit] = source
+        suspects.culprits_value[is_first_culprit] = values[is_first_culprit]
+    return suspects
+
+
+def check_variance(piece: Piece, values: Any) -> None:
+    if (index := _first(values < 0)) is not None:
+        raise InputError(
+            f"With these negative coefficients, {_name_at(piece, index)!r} comes to {values[index]:.3g}, "
+            "and a variance cannot be negative. "
+            f"Pass --exclude '*{piece.recipe.variance}' to keep the reference's."
+        )
+
+
+def _first(flags: Any) -> int | None:
+    return int(flags.argmax()) if flags.any() else None
+
+
+def _name_at(piece: Piece, place: int) -> str:
+    return piece.ranges[bisect.bisect([tensor.at for tensor in piece.ranges], place) - 1].task.name

@@ -1,0 +1,1 @@
+"""Pickles as plain data: read and written again, with nothing imported or run."""

@@ -1,0 +1,87 @@
+"""All that we know of training frameworks. Each module here that has a `FRAMEWORK` is found by itself.
+
+The rest of distavg asks this page, which pools them, and names no framework. `base.py` explains each field.
+"""
+
+import importlib
+import pkgutil
+import re
+from collections.abc import Collection
+from typing import Any
+
+from distavg.frameworks.base import Framework, TensorNames
+
+
+def _load() -> list[Framework]:
+    modules = (
+        importlib.import_module(f"{__name__}.{module.name}") for module in pkgutil.iter_modules(__path__)
+    )
+    found = [module.FRAMEWORK for module in modules if hasattr(module, "FRAMEWORK")]
+    return sorted(found, key=lambda framework: framework.precedence)
+
+
+ALL = _load()
+
+
+def _pooled(field: str) -> tuple[Any, ...]:
+    return tuple(value for framework in ALL for value in getattr(framework, field))
+
+
+def _hooks(field: str) -> list[Any]:
+    return [hook for framework in ALL if (hook := getattr(framework, field))]
+
+
+def _pattern(*fields: str, within: str = "{}", flags: int = 0) -> re.Pattern[str]:
+    alternatives = "|".join(pattern for field in fields for pattern in _pooled(field))
+    return re.compile(within.format(f"(?:{alternatives})"), flags)
+
+
+class _TensorKind:
+    """Most names are told from their ending alone, which matters for models with 100,000 tensors."""
+
+    def __init__(self, field: str) -> None:
+        self._rules: tuple[TensorNames, ...] = _pooled(field)
+        self._endings = tuple(ending for rule in self._rules for ending in rule.endings)
+
+    def __call__(self, name: str, names: Collection[str]) -> bool:
+        return name.endswith(self._endings) and any(
+            name.endswith(rule.endings) and rule.applies(name, names) for rule in self._rules
+        )
+
+
+SECTIONS, OPTIMIZERS = _pooled("sections"), _pooled("optimizers")
+ENVELOPE = _pattern("envelope", flags=re.IGNORECASE)
+UNREADABLE = {kind: why for framework in ALL for kind, why in framework.unreadable.items()}
+
+STEPS, EPOCHS, SCORES = _pooled("steps"), _pooled("epochs"), _pooled("scores")
+SETTINGS_GROUP = _pattern("settings_groups")
+OWN_SCORES, LOGS = _hooks("own_scores"), _hooks("log")
+
+_PART_OF_NAME = r"(?<![^.]){}\."
+SURE_WRAPPER = _pattern("wrappers", within=_PART_OF_NAME)
+ANY_WRAPPER = _pattern("wrappers", "outer_wrappers", within=_PART_OF_NAME)
+OUTER_WRAPPERS, WRAPPER_STATE = _pooled("outer_wrappers"), _pooled("wrapper_state")
+UNWRAPS = _hooks("unwrap")
+is_counter, is_derived, is_scaled = _TensorKind("counters"), _TensorKind("derived"), _TensorKind("scaled")
+OPTIONAL, PACKED = _pattern("optional"), _pattern("packed")
+OPAQUE, VARIANCES = _pooled("opaque"), _pooled("variances")
+RENAMING = [framework.name for framework in ALL if framework.renames_tensors]
+
+ADAPTER_TENSOR, ADAPTER_CONFIGS = _pattern("adapter_tensors"), _pooled("adapter_configs")
+VOLATILE_SETTING, UNORDERED_SETTING = _pattern("volatile_settings"), _pattern("unordered_settings")
+
+RANK_IN_PATH = _pattern("rank_prefixes", within=r"{}(?P<rank>\d+)(?=\.|_|/|$)")
+WORLD_SIZES, SHARD_TENSORS = _pooled("world_sizes"), _pooled("shard_tensors")
+REFUSALS = _hooks("refusal")
+
+SIDE_FILE, AVERAGE, RECOVERY_FILE = _pattern("side_files"), _pattern("averages"), _pattern("recovery_files")
+COPY_MARK, NAME_NOISE, SAVE_COUNTER = (
+    _pattern("copy_marks"),
+    _pattern("name_noise"),
+    _pattern("save_counters"),
+)
+
+MANIFESTS = frozenset(_pooled("manifests"))
+COMPONENT_FOLDER, SKIPPED_FOLDER = _pattern("component_folders"), _pattern("skipped_folders")
+FURTHER_MODEL, WEIGHT_FILE = _pattern("further_models"), _pattern("weight_files")
+SETTINGS_FILE, OPTIMIZER_FILE = _pattern("settings_files"), _pattern("optimizer_files")

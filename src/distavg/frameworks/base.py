@@ -1,0 +1,116 @@
+"""What a framework's module can say about it."""
+
+from collections.abc import Callable, Collection, Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, Protocol
+
+Paths = tuple[str, ...]  # Dotted paths into a checkpoint.
+Patterns = tuple[str, ...]  # Regular expressions, each for a whole name unless it says otherwise.
+NamedShapes = Iterable[tuple[str, tuple[int, ...]]]
+
+
+class TensorNames(NamedTuple):
+    """Some of a section's tensors. `applies` gets a name that has one of the `endings`, and all the names."""
+
+    endings: tuple[str, ...]
+    applies: Callable[[str, Collection[str]], bool] = lambda name, names: True
+
+
+class Evidence(Protocol):
+    """One checkpoint and its surroundings, for a framework to look for its step and its scores."""
+
+    @property
+    def path(self) -> str: ...
+
+    @property
+    def name(self) -> str: ...
+
+    @property
+    def wants_scores(self) -> bool: ...
+
+    def mapping(self, value: Any, path: str = "") -> dict[Any, Any]:
+        """The dict at a dotted path in `value`, or an empty one."""
+
+    def number(self, value: Any) -> float | None:
+        """A value of the envelope as a number, also if it is a tensor."""
+
+    def step_file(self, name: str) -> Any:
+        """The content of a JSON or YAML file in the folder of this checkpoint's step, or None."""
+
+    def neighbour(self, name: str) -> Any:
+        """The content of another checkpoint beside this one, or None."""
+
+
+class Log(NamedTuple):
+    """What a framework has noted about one checkpoint, outside it."""
+
+    state: Any  # Where the step and the epoch are looked for.
+    rows: list[Any]  # Where the scores are looked for, the later rows winning.
+    scores: Paths = ("*",)
+
+
+@dataclass(frozen=True)
+class Framework:
+    """Every field is tried on every checkpoint: distavg never has to tell which framework wrote one."""
+
+    name: str
+    # Where a checkpoint has several frameworks' sections, the main one is that of the lowest number.
+    # Likewise for steps and epochs.
+    precedence: int = 50
+
+    # The entries of a checkpoint.
+    sections: Paths = ()
+    optimizers: Paths = ()
+    envelope: Patterns = ()  # Keys under which no section is looked for.
+    unreadable: Mapping[str, str] = field(default_factory=dict)  # A class or function, and why it is.
+
+    # Its step and its scores.
+    steps: Paths = ()
+    epochs: Paths = ()
+    scores: Paths = ()  # One that ends in `.*` stands for every number below it.
+    settings_groups: Patterns = ()  # Keys of a side file whose numbers are no scores.
+    own_scores: Callable[[dict[Any, Any], Evidence], dict[str, float]] | None = None  # From the envelope.
+    log: Callable[[Evidence], Log | None] | None = None
+
+    # The tensors of a section.
+    wrappers: Patterns = ()  # Parts of a dotted name that a wrapper adds, at any depth.
+    outer_wrappers: tuple[str, ...] = ()  # Those that could also be the name of a real submodule.
+    wrapper_state: tuple[str, ...] = ()  # What an outer wrapper keeps beside the model.
+    unwrap: Callable[[dict[str, str]], dict[str, str]] | None = None  # Maps on from saved to plain names.
+    counters: tuple[TensorNames, ...] = ()  # Never averaged and never cast.
+    derived: tuple[TensorNames, ...] = ()  # Never averaged, since the mean would not be of their kind.
+    optional: Patterns = ()  # Inputs may differ in having them at all.
+    opaque: tuple[str, ...] = ()  # Endings of entries that are one value, whatever they hold.
+    variances: tuple[str, ...] = ()  # Endings of tensors that cannot be negative.
+    packed: Patterns = ()  # Integer tensors that hold quantized weights.
+    scaled: tuple[TensorNames, ...] = ()  # float8 tensors that mean nothing without their scale.
+    renames_tensors: bool = False  # Whether its saved names differ from those in the live model.
+
+    # Adapters and configs.
+    adapter_tensors: Patterns = ()
+    adapter_configs: tuple[str, ...] = ()  # Files that must agree between the inputs.
+    volatile_settings: Patterns = ()  # Keys of a config that may differ without a notice.
+    unordered_settings: Patterns = ()  # Keys of a config whose lists are sets.
+
+    # One rank's share of a model.
+    rank_prefixes: Patterns = ()  # What stands before the rank in the path of a shard.
+    world_sizes: tuple[str, ...] = ()  # Keys that say over how many ranks the model is split.
+    shard_tensors: tuple[str, ...] = ()  # Endings of tensors that only a shard has.
+    refusal: Callable[[str, NamedShapes], str | None] | None = None  # Given a file's name and a section.
+
+    # Files and folders in a run.
+    side_files: Patterns = ()
+    averages: Patterns = ()  # Without their suffix.
+    recovery_files: Patterns = ()
+    copy_marks: Patterns = ()  # Parts of a name that only tell it from one that was taken.
+    name_noise: Patterns = ()  # Parts of a name whose number is no step.
+    save_counters: Patterns = ()  # Folders whose number counts saves.
+
+    # The members of a checkpoint that is a folder.
+    manifests: tuple[str, ...] = ()  # Files that show a folder to be one checkpoint.
+    component_folders: Patterns = ()
+    further_models: Patterns = ()  # Numbered files that are no steps, if the folder can be resumed from.
+    weight_files: Patterns = ()  # Files that hold weights, though their suffix does not say so.
+    settings_files: Patterns = ()  # Files that hold none, though their suffix says so.
+    optimizer_files: Patterns = ()  # All that only resuming needs.
+    skipped_folders: Patterns = ()

@@ -1,0 +1,5 @@
+"""nanoGPT."""
+
+from distavg.frameworks.base import Framework
+
+FRAMEWORK = Framework("nanoGPT", precedence=8, steps=("iter_num",))

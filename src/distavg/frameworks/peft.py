@@ -1,0 +1,12 @@
+"""PEFT."""
+
+from distavg.frameworks.base import Framework
+
+FRAMEWORK = Framework(
+    "PEFT",
+    renames_tensors=True,
+    adapter_tensors=(r".*\.lora_.*",),
+    adapter_configs=("adapter_config.json",),
+    volatile_settings=("inference_mode",),
+    unordered_settings=(".*_modules", ".*modules_to_save"),
+)

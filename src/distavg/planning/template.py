@@ -1,0 +1,241 @@
+"""Turn the reference's tree into the output's, and say for each of its tensors where it comes from."""
+
+import enum
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass, field
+from typing import Any
+
+from distavg.discovery.catalog import Schema
+from distavg.discovery.sections import (
+    Optimizer,
+    Section,
+    Structure,
+    find_structure,
+    full_name,
+    main_section,
+    require_main,
+)
+from distavg.errors import InputError, listing
+from distavg.formats.blocks import Stored, Tensor, byte_size
+from distavg.formats.checkpoint import Checkpoint
+from distavg.formats.contents import Contents, Slot
+from distavg.formats.dtypes import SUMMABLE
+from distavg.formats.headers import nesting
+from distavg.formats.pickles import inert
+from distavg.options import Options, declared_sections, values
+from distavg.planning import edits, rules, wrappers
+from distavg.planning.matching import Example, Excludes, Matcher, section_for
+from distavg.planning.output_plan import LeftOut, Template, TensorPlan
+from distavg.planning.rules import Rule
+
+
+class Scope(enum.Enum):
+    """What a job wants of the reference, beside what its options say."""
+
+    ALL = enum.auto()
+    MAIN_SECTION = enum.auto()  # Without `only`, the main section, as if it had been named.
+    PART = enum.auto()  # It is a part of a larger job, whose options may name what these sources lack.
+
+
+@dataclass(kw_only=True)
+class TemplateBuilder:
+    """It edits the tree of `reference`, which must be freshly opened, and is used once."""
+
+    reference: Checkpoint
+    schema: Schema  # The reference's.
+    inputs: dict[int, Example]  # By the number of their schema.
+    base: Checkpoint | None
+    options: Options
+    notify: Callable[[str], None]
+    _slots: dict[Tensor, Slot] = field(default_factory=dict)
+    _plans: dict[Tensor, TensorPlan] = field(default_factory=dict)
+    _tied: dict[Hashable, Slot] = field(default_factory=dict)
+
+    def build(self, scope: Scope) -> Template:
+        only, excludes = self._only(scope), Excludes(self.options)
+        structure, sections = self._match_inputs(only, excludes)
+        if scope is not Scope.PART:
+            self._refuse_unknown_names(structure, excludes)
+        left_out = {name: other.tensors for name, other in structure.sections.items() if name not in sections}
+        keep_optimizer = self.options["keep_optimizer"] and only is None
+        if not keep_optimizer:
+            left_out |= self._remove_optimizers(structure.optimizers, only)
+        if self.base:
+            self._add_base(sections, self.base)
+        with nesting(self.reference.path):
+            unpack = self.reference.unpack
+            wrapped = {name: unpack(section.values) for name, section in sections.items()}
+            flat = wrapped if only is None else {only: edits.bare(sections[only])}
+            tree = unpack(self.reference.tree) if only is None else flat[only]
+            self._add_envelope(tree, structure.optimizers)
+            sizes = [_left_out(name, value) for name, value in left_out.items()]
+        contents = Contents(
+            form=self.reference.form,
+            tree=tree,
+            trees=self.reference.trees if only is None else {"": tree},
+            sections=flat,
+            wrapped=wrapped,
+            only=only,
+            slots=self._slots,
+            dtype=self.options["dtype"],
+            keep_optimizer=keep_optimizer,
+        )
+        top = {
+            inert.dotted((key,)): value for key, value in (inert.as_dict(self.reference.tree) or {}).items()
+        }
+        others = [name for name in top if name not in flat.get("", ())]
+        return Template(
+            contents=contents,
+            tensors=self._plans,
+            schemas=list(self.inputs),
+            left_out=sizes,
+            other_entries=others,
+            top_tensors=frozenset(name for name in others if inert.as_tensor(top[name])),
+        )
+
+    @property
+    def _own(self) -> Example:
+        return Example(self.schema, self.reference.path)
+
+    def _only(self, scope: Scope) -> str | None:
+        """The one section that is written, if it is only one."""
+        if self.options["only"]:
+            return section_for(self.options["only"], self._own, self.inputs.values())
+        return (
+            require_main(self.schema.sections, self.reference.path) if scope is Scope.MAIN_SECTION else None
+        )
+
+    def _add(self, tensor: Tensor, plan: TensorPlan, is_castable: bool, tie: Hashable) -> bool:
+        """Tensors with an equal `tie` share the first one's slot and plan. False if this one has another."""
+        slot = self._tied.get(tie)
+        if slot is None:
+            slot = self._tied[tie] = Slot.like(tensor, is_castable).cast(self.options["dtype"])
+            self._plans.setdefault(tensor, plan)
+        return self._slots.setdefault(tensor, slot) is slot
+
+    def _match_inputs(self, only: str | None, excludes: Excludes) -> tuple[Structure, dict[str, Section]]:
+        """If the reference has one object where another input has two, it is tried again unshared."""
+        matcher = Matcher(self._own, only is not None, self.options["missing"], excludes, self.notify)
+        for unshare in (False, True):
+            self._slots, self._plans, self._tied = {}, {}, {}
+            structure = find_structure(self.reference, declared_sections(self.options), unshare)
+            sections = {name: section for name, section in structure.sections.items() if only in (None, name)}
+            names_in_inputs = [matcher.sections(sections, example) for example in self.inputs.values()]
+            if all(self._add_section(section, names_in_inputs, matcher) for section in sections.values()):
+                return structure, sections
+        raise InputError(f"{self.reference.path} ties tensors that other inputs keep apart, inside objects.")
+
+    def _add_section(
+        self, section: Section, names_in_inputs: list[dict[str, str | None]], matcher: Matcher
+    ) -> bool:
+        """False if one object would need two plans."""
+        ours = self.schema.sections[section.name]
+        rule_of = self._rules(section, ours, matcher.excludes)
+        found: list[dict[str, Stored]] = []
+        for example, names in zip(self.inputs.values(), names_in_inputs, strict=True):
+            name_there = names[section.name]
+            found.append(
+                {} if name_there is None else matcher.tensors(section.name, rule_of, example, name_there)
+            )
+        for name, tensor in section.tensors.items():
+            own, rule = tensor.stored, rule_of[name]
+            stored = () if rule is Rule.COPY else tuple([tensors.get(name) for tensors in found])
+            if rule is Rule.WATCH and any(other and other.dtype != own.dtype for other in stored):
+                self.notify(f"The dtype of {name!r} differs; the reference's tensor is kept.")
+                rule, stored = Rule.COPY, ()
+            is_castable = name not in section.packed and rules.is_castable(name, ours, rule)
+            plan = TensorPlan(
+                full_name(section.name, name),
+                section.name,
+                rule,
+                "inputs" if stored else "reference",
+                own,
+                stored,
+            )
+            if not self._add(tensor, plan, is_castable, tie=(own, stored, rule)):
+                return False
+        return True
+
+    def _rules(self, section: Section, ours: dict[str, Stored], excludes: Excludes) -> dict[str, Rule]:
+        rule_of = {name: rules.rule_for(name, ours) for name in ours} | dict.fromkeys(
+            section.packed, Rule.REQUIRE
+        )
+        kept = [name for name, rule in rule_of.items() if rule is Rule.COPY and ours[name].dtype in SUMMABLE]
+        if kept:
+            names = listing(repr(full_name(section.name, name)) for name in kept)
+            self.notify(f"These are no weights, so the reference's are kept: {names}.")
+        return rule_of | {name: Rule.COPY for name in ours if excludes.match(section.name, name)}
+
+    def _refuse_unknown_names(self, structure: Structure, excludes: Excludes) -> None:
+        """A name that names nothing is a typo, and to ignore it would average what was to be kept."""
+        path = self.reference.path
+        if unused := sorted(excludes.unused):
+            raise InputError(f"--exclude {listing(unused)} matches no tensor of {path}.")
+        for name in values(self.options, "section"):
+            if name not in structure.sections:
+                raise InputError(f"{path} has no tensors under {name!r}, given with --section.")
+
+    def _remove_optimizers(self, optimizers: list[Optimizer], only: str | None) -> dict[str, Any]:
+        """Returns them by name."""
+        if optimizers and only is None:
+            self.notify(
+                "Optimizer state was left out. To resume training from the average, pass --keep-optimizer."
+            )
+        for optimizer in optimizers:
+            edits.remove(optimizer.container, optimizer.path[-1])
+        return {inert.dotted(optimizer.path): optimizer.state for optimizer in optimizers}
+
+    def _add_base(self, sections: dict[str, Section], base: Checkpoint) -> None:
+        base_sections = find_structure(base, declared_sections(self.options)).sections
+        main = sections.get(main_section(sections) or "")
+        trainable = set(main.tensors) if main else set()
+        for section in sections.values():
+            whole = base_sections.get(section.name) or base_sections[require_main(base_sections, base.path)]
+            if not (
+                trainable & section.tensors.keys() or wrappers.pair_names(whole.tensors, section.tensors)
+            ):
+                continue  # Another model, such as a discriminator.
+            in_base = whole.stored()
+            for name, base_name in edits.complete(section, whole, base, self.notify).items():
+                is_castable = base_name in in_base and rules.is_castable(
+                    base_name, in_base, rules.rule_for(base_name, in_base)
+                )
+                for _, tensor in inert.tensors_in(section.values[name]):
+                    base.locate([tensor])
+                    plan = TensorPlan(
+                        full_name(section.name, name), section.name, Rule.COPY, "base", tensor.stored
+                    )
+                    self._add(tensor, plan, is_castable, tie=(tensor.stored, "base"))
+
+    def _add_envelope(self, tree: Any, optimizers: list[Optimizer]) -> None:
+        """A tensor there that is tied to one of a section follows it, unless that one is cast."""
+        others = [(path, tensor) for path, tensor in inert.tensors_in(tree) if tensor not in self._slots]
+        if not others:
+            return
+        self.reference.locate(tensor for _, tensor in others)
+        in_sections = {
+            plan.own: self._slots[first] for first, plan in self._plans.items() if plan.origin != "base"
+        }
+        unaveraged = []
+        for path, tensor in others:
+            slot = in_sections.get(tensor.stored)
+            if slot and not (slot.is_castable and self.options["dtype"]):
+                self._slots[tensor] = slot
+                continue
+            name = inert.dotted(path)
+            self._add(
+                tensor, TensorPlan.copied(name, tensor), is_castable=False, tie=(tensor.stored, "envelope")
+            )
+            is_optimizers = any(path[: len(optimizer.path)] == optimizer.path for optimizer in optimizers)
+            if tensor.stored.dtype in SUMMABLE and tensor.stored.shape and not is_optimizers:
+                unaveraged.append(repr(name))
+        if unaveraged:
+            self.notify(
+                f"Copied from the reference, not averaged: {listing(unaveraged)}. "
+                "--section PATH averages one."
+            )
+
+
+def _left_out(name: str, value: Any) -> LeftOut:
+    sizes = [byte_size(tensor.stored) for _, tensor in inert.tensors_in(value)]
+    return LeftOut(name, len(sizes), sum(sizes))

@@ -1,0 +1,184 @@
+"""The steps of a run: select, plan, lay out, fill. `Run.average` takes them in turn."""
+
+import contextlib
+import dataclasses
+import time
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import TYPE_CHECKING, NamedTuple
+
+from distavg.discovery.catalog import Catalog
+from distavg.discovery.inputs import find_checkpoints
+from distavg.errors import redact
+from distavg.formats.checkpoint import Extents
+from distavg.options import Inputs, Options, PathLike
+from distavg.planning import planner, summary
+from distavg.planning.output_plan import OutputPlan, RunPlan
+from distavg.planning.tasks import Work, make_work
+from distavg.planning.template import Scope
+from distavg.ranks import connect
+from distavg.ranks.communicator import Communicator
+from distavg.ranks.meter import Meter
+from distavg.report import Output, Plan, Report
+from distavg.selection import sweeps
+from distavg.selection.choices import Selection
+from distavg.selection.select import select
+from distavg.sinks.base import Sink, Target
+from distavg.sinks.targets import file_targets
+from distavg.threads import in_thread
+
+if TYPE_CHECKING:
+    from torch.distributed import ProcessGroup
+
+    from distavg.engine.source_reader import SourceReaders
+
+Progress = Callable[[int, int], None]  # The bytes read so far and in all, by all ranks.
+
+
+class Job(NamedTuple):
+    """A plan whose outputs each have a target. It no longer holds their trees."""
+
+    work: Work
+    extents: dict[int, Extents]  # As in the plan.
+    targets: list[Target]
+    summary: Plan
+
+
+@contextlib.contextmanager
+def start(options: Options, group: "ProcessGroup | Communicator | None" = None) -> Iterator["Run"]:
+    """In a group, every rank takes the same steps, and one rank's error is raised on all."""
+    with connect(options, group) as comm, comm.sharing_failures():
+        yield Run(options, comm)
+
+
+class Run:
+    """The steps that only rank 0 needs the result of give None on the others."""
+
+    def __init__(self, options: Options, comm: Communicator, catalog: Catalog | None = None) -> None:
+        self.options, self.comm = options, comm
+        comm.meter = Meter()
+        self.catalog = catalog or Catalog(options, comm.meter.advance)
+        self._started = time.perf_counter()
+
+    @classmethod
+    def for_headers(cls, options: Options, catalog: Catalog | None = None) -> "Run":
+        """One process on the CPU, whatever the options say: for what needs no sum."""
+        return cls(options, Communicator("cpu", options["timeout"]), catalog)
+
+    def average(self, inputs: Inputs, output: PathLike | None, progress: Progress | None) -> Report:
+        selection = self.select(inputs, output)
+        plan = self.plan(selection)
+        job = self.comm.on_rank_0(partial(lay_out_files, plan))
+        del plan  # Its trees can be large, and the sum needs none of them.
+        return self.fill(selection, job, progress)
+
+    def select(self, inputs: Inputs, output: PathLike | None) -> Selection:
+        """Rank 0 decides, so that a run folder that is growing cannot split the ranks."""
+
+        def decide() -> Selection:
+            variants = sweeps.expand(output, self.options)
+            return select(find_checkpoints(inputs, self.catalog), variants, self.options)
+
+        return self.comm.broadcast(self.comm.on_rank_0(decide))
+
+    def plan(self, selection: Selection, scope: Scope = Scope.ALL) -> RunPlan | None:
+        """Each rank reads the headers of its own sources, and rank 0 refuses what they rule out."""
+        comm, catalog = self.comm, self.catalog
+        opened = comm.on_rank_0(lambda: planner.open_references(selection, catalog)) or {}
+        gathered = comm.gather(
+            comm.on_each_rank(lambda: planner.read_headers(selection, self._mine(selection), catalog))
+        )
+        headers = [header for _, header in sorted(item for of_rank in gathered for item in of_rank.items())]
+
+        def decide() -> RunPlan:
+            interned = [header._replace(schema=catalog.intern(header.schema)) for header in headers]
+            return planner.plan_run(selection, interned, opened, scope)
+
+        return comm.on_rank_0(decide)
+
+    def plan_alone(self, selection: Selection, scope: Scope = Scope.ALL) -> RunPlan:
+        """For a run that has one rank."""
+        plan = self.plan(selection, scope)
+        assert plan
+        return plan
+
+    def fill(self, selection: Selection, job: Job | None, progress: Progress | None = None) -> Report:
+        """Sum into the job's targets. They are committed once every rank has found its inputs unchanged."""
+        from distavg.engine.stream import stream  # With it comes NumPy, which a dry run can do without.
+
+        comm = self.comm
+        work, total = comm.broadcast((job.work, job.summary.bytes_to_read) if job else None)
+        sinks = [target.sink for target in job.targets if not target.already_done] if job else []
+        if progress and work.tasks:
+            comm.on_progress = lambda done: progress(min(done, total), total)
+        with contextlib.ExitStack() as cleanup:
+            cleanup.callback(comm.meter.cancel)
+            for sink in sinks:
+                cleanup.callback(sink.abort)
+            comm.wait([in_thread(partial(sink.open, comm.meter.advance)) for sink in sinks])
+            readers = self.readers(selection, work, job.extents if job else {})
+            outcome = stream(work.tasks, readers, self._mine(selection), sinks, comm)
+            comm.on_each_rank(partial(_commit, sinks))
+        report = None
+        if job:
+            outputs = list(map(_as_carried_out, job.summary.outputs, job.targets))
+            report = Report(
+                outputs=outputs,
+                passed_over=job.summary.passed_over,
+                notices=job.summary.notices + outcome.notices,
+                bytes_to_read=total,
+                bytes_to_write=summary.bytes_to_write(outputs),
+                backend=comm.backend,
+                ranks=outcome.ranks,
+                seconds=time.perf_counter() - self._started,
+            )
+        return comm.broadcast(report)
+
+    def readers(self, selection: Selection, work: Work, planned: dict[int, Extents]) -> "SourceReaders":
+        from distavg.engine.source_reader import SourceReaders
+
+        files = [source.file for source in selection.sources]
+        return SourceReaders(
+            [file.path for file in files],
+            work.schema_of,
+            lambda source: planned.get(source) or self.catalog.index(files[source]).extents,
+        )
+
+    def _mine(self, selection: Selection) -> list[int]:
+        return selection.slices(self.comm.size)[self.comm.rank]
+
+
+def lay_out_files(plan: RunPlan | None, is_dry_run: bool = False) -> Job:
+    assert plan
+    return make_job(plan, file_targets(plan, is_dry_run))
+
+
+def make_job(plan: RunPlan, targets: list[Target]) -> Job:
+    """`targets` has one for each of the plan's outputs."""
+    pairs = list(zip(plan.outputs, targets, strict=True))
+    work = make_work(
+        plan, [(output, target.sink.slots) for output, target in pairs if not target.already_done]
+    )
+    outputs = [_summarize(output, target, plan.selection) for output, target in pairs]
+    notices = [notice for target in targets for notice in target.notices]
+    return Job(work, plan.extents, targets, summary.of_run(plan, outputs, work.tasks, notices))
+
+
+def _summarize(output: OutputPlan, target: Target, selection: Selection) -> Output:
+    return Output(
+        path=redact(target.path),
+        checkpoints=summary.contributions(output, selection.sources),
+        reference=redact(selection.sources[output.choice.reference].file.path),
+        entries=summary.entries(output.template, target.sink.slots, target.has_envelope),
+        bytes=target.sink.size,
+        already_done=target.already_done,
+    )
+
+
+def _as_carried_out(output: Output, target: Target) -> Output:
+    return dataclasses.replace(output, already_done=True) if target.is_compared else output
+
+
+def _commit(sinks: list[Sink]) -> None:
+    for sink in sinks:
+        sink.commit()

@@ -1,0 +1,1 @@
+"""Select: which checkpoints are averaged, with which coefficients, for which outputs."""

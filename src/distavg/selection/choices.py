@@ -1,0 +1,58 @@
+"""What selection hands to planning, and to every rank."""
+
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from distavg.options import Options
+from distavg.report import PassedOver
+from distavg.storage import File
+
+
+class Source(NamedTuple):
+    """A checkpoint that will be read. Everything after selection knows it by its place in the list."""
+
+    file: File
+    step: int | None = None
+    epoch: int | None = None
+    score: float | None = None
+
+
+@dataclass
+class Choice:
+    """The sources of one output. `options` has one value for each option that can sweep."""
+
+    path: str | None  # As the user gave it.
+    options: Options
+    coefficients: dict[int, float]  # By source, oldest first, none of them 0.
+    reference: int
+
+
+@dataclass
+class Selection:
+    sources: list[Source]
+    choices: list[Choice]
+    base: int | None = None
+    passed_over: list[PassedOver] = field(default_factory=list)
+    notices: list[str] = field(default_factory=list)
+    protected: list[File] = field(default_factory=list)  # What no output may replace.
+    runs: list[File] = field(default_factory=list)  # The folders that were searched.
+
+    def add_base(self, base: File) -> None:
+        self.base = len(self.sources)
+        self.sources.append(Source(base))
+        self.protected.append(base)
+
+    def slices(self, ranks: int) -> list[list[int]]:
+        """Each rank's sources: disjoint, and as even as can be.
+
+        Rank 0 writes, so it gets each source whose bytes may go out as they are.
+        """
+        kept = {choice.reference for choice in self.choices}
+        kept |= {next(reversed(choice.coefficients)) for choice in self.choices}
+        slices = [sorted(kept), *([] for _ in range(ranks - 1))]
+        for source in range(len(self.sources)):
+            if source not in kept and source != self.base:
+                min(reversed(slices), key=len).append(source)
+        if self.base is not None:
+            slices[0].append(self.base)
+        return [sorted(sources) for sources in slices]

@@ -1,0 +1,154 @@
+"""The methods. Each gives the coefficients of some checkpoints, oldest first, in pure float64 maths."""
+
+import math
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from itertools import pairwise
+
+from distavg.discovery.candidates import Candidate
+from distavg.errors import InputError, UsageError
+from distavg.options import Options, values
+
+CURVES: dict[str, Callable[[float], float]] = {
+    "linear": lambda x: 1 - x,
+    "sqrt": lambda x: 1 - math.sqrt(x),
+    "cosine": lambda x: (1 + math.cos(math.pi * x)) / 2,
+}
+_DOMINANT = 0.5
+
+
+@dataclass(frozen=True)
+class Series:
+    """What a method is given: at least two checkpoints, and the options of one output."""
+
+    checkpoints: list[Candidate]
+    options: Options
+    notify: Callable[[str], None]
+
+    @property
+    def count(self) -> int:
+        return len(self.checkpoints)
+
+    def number(self, option: str) -> float:
+        """The value of an option that can sweep."""
+        return float(values(self.options, option)[0])
+
+    def steps(self, needed_by: str) -> list[int]:
+        """Their training steps, which must be known and must rise."""
+        steps: list[int] = []
+        for checkpoint in self.checkpoints:
+            step, path = checkpoint.info.step, checkpoint.file.path
+            if step is None:
+                has = "none" if checkpoint.info.epoch is None else "only an epoch"
+                raise checkpoint.problem or InputError(
+                    f"--method {needed_by} needs training steps, and {path} has {has}. "
+                    "Put the step in its name (step_1000.pt), or use plain --method ema."
+                )
+            if steps and step <= steps[-1]:
+                raise InputError(
+                    f"--method {needed_by} needs rising steps, but {path} is at step {step}, "
+                    f"after a checkpoint at step {steps[-1]}."
+                )
+            steps.append(step)
+        return steps
+
+
+Method = Callable[[Series], list[float]]
+METHODS: dict[str, Method] = {}
+
+
+def method(function: Method) -> Method:
+    """`--method` takes the function's name, with hyphens."""
+    METHODS[function.__name__.replace("_", "-")] = function
+    return function
+
+
+def coefficients_for(chosen: list[Candidate], options: Options, notify: Callable[[str], None]) -> list[float]:
+    """Those that the user gave, or else the method's."""
+    if weights := [candidate.weight for candidate in chosen if candidate.weight is not None]:
+        if not all(abs(weight) < 1e30 for weight in weights):
+            raise UsageError("A coefficient is too large for a float32 sum.")
+        return weights if options["no_normalize"] else normalized(weights)
+    return [1.0] if len(chosen) == 1 else METHODS[options["method"]](Series(chosen, options, notify))
+
+
+def normalized(weights: Sequence[float]) -> list[float]:
+    total = math.fsum(weights)
+    if not total > 1e-6 * math.fsum(map(abs, weights)):
+        raise UsageError(
+            f"The coefficients sum to {total:g}, so they cannot be divided by their sum. "
+            "Pass --no-normalize to use them as they are."
+        )
+    return [weight / total for weight in weights]
+
+
+def sums_to_one(coefficients: Iterable[float]) -> bool:
+    return abs(math.fsum(coefficients) - 1) < 1e-9
+
+
+@method
+def mean(series: Series) -> list[float]:
+    return [1 / series.count] * series.count
+
+
+@method
+def ema(series: Series) -> list[float]:
+    decays = [series.number("decay")] * (series.count - 1)
+    if series.options["warmup"]:
+        decays = [min(decays[0], (1 + step) / (10 + step)) for step in series.steps("ema --warmup")[1:]]
+    advice = "ema decays once a checkpoint. For a decay per training step, use --method step-ema."
+    return _noting_dominance(_unrolled(decays), series, advice)
+
+
+@method
+def step_ema(series: Series) -> list[float]:
+    """An EMA that is updated on every step, each snapshot standing for the steps that led to it."""
+    decays = [
+        series.number("decay") ** (later - earlier) for earlier, later in pairwise(series.steps("step-ema"))
+    ]
+    advice = "This decay is too slow for the steps that the checkpoints span."
+    return _noting_dominance(_unrolled(decays), series, advice)
+
+
+@method
+def wma(series: Series) -> list[float]:
+    return normalized(range(1, series.count + 1))
+
+
+@method
+def wsm(series: Series) -> list[float]:
+    """The merge that acts like a decay of the learning rate along a curve."""
+    curve, count = CURVES[series.options["curve"] or "linear"], series.count
+    return [curve(k / count) - curve((k + 1) / count) for k in range(count)]
+
+
+@method
+def power_ema(series: Series) -> list[float]:
+    """The profile t^g of Karras et al. (arXiv 2312.02696), integrated between the snapshots."""
+    steps, power = series.steps("power-ema"), _power_exponent(series.number("sigma_rel")) + 1
+    return [b - a for a, b in pairwise([0.0, *((step / steps[-1]) ** power for step in steps)])]
+
+
+def _unrolled(decays: Sequence[float]) -> list[float]:
+    """Unroll e_k = d_k e_(k-1) + (1 - d_k) x_k, from e_1 = x_1. `decays` starts with d_2."""
+    newest_first, remaining = [], 1.0
+    for decay in reversed(decays):
+        newest_first.append(remaining * (1 - decay))
+        remaining *= decay
+    return [remaining, *reversed(newest_first)]
+
+
+def _noting_dominance(coefficients: list[float], series: Series, advice: str) -> list[float]:
+    if coefficients[0] > _DOMINANT:
+        decay = series.number("decay")
+        series.notify(f"With --decay {decay:g}, the oldest checkpoint keeps {coefficients[0]:.1%}. {advice}")
+    return coefficients
+
+
+def _power_exponent(sigma_rel: float) -> float:
+    """Solve sigma_rel^2 = (g + 1) / ((g + 2)^2 (g + 3)), which falls as g grows, by bisection."""
+    low, high = 0.0, 1 / sigma_rel
+    for _ in range(200):
+        g = (low + high) / 2
+        low, high = (g, high) if (g + 1) / (g + 3) > (sigma_rel * (g + 2)) ** 2 else (low, g)
+    return low

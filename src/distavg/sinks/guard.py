@@ -1,0 +1,111 @@
+"""What an output may and may not replace."""
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+from distavg import storage
+from distavg.discovery.names import is_named_as_average
+from distavg.errors import InputError, OutputError
+from distavg.formats import registry
+from distavg.planning import record
+from distavg.selection.choices import Selection
+from distavg.storage import File, manifest, paths
+
+_MEMBER_DEPTH = 3
+_SAMPLE_BYTES = 64 << 10
+
+
+def check_place(path: str, selection: Selection) -> File | None:
+    """Refuse a path that must never be written. Returns what lies there now."""
+    storage.check_writable(path)
+    existing = storage.look(path)
+    check_apart(path, selection.protected)
+    if existing is None or existing.is_dangling:
+        return None
+    if existing.is_stream:
+        raise OutputError(f"{path} is a device or a pipe. An output is a file or a folder.")
+    _check_not_read(existing, selection.protected)
+    if _is_training_checkpoint(existing, selection.runs):
+        raise _never_replaced(path)
+    return existing
+
+
+def check_apart(path: str, inputs: list[File]) -> None:
+    """Refuse a path that is an input, holds one or lies in one."""
+    own, *above = storage.lineage(path)
+    exists = storage.look(path) is not None
+    for file in inputs:
+        other, *above_other = storage.lineage(file.path) if exists else [storage.identity(file.path)]
+        if other == own:
+            raise _never_replaced(path)
+        if own in above_other or other in above:
+            relation = "holds" if own in above_other else "lies inside"
+            raise OutputError(f"{path} {relation} the input {file.path}. Choose another -o.")
+
+
+def _check_not_read(existing: File, inputs: list[File]) -> None:
+    """Refuse an output that has a file which an input reaches by another way."""
+    doomed = {storage.identity(file.path) for file in _files_of(existing)}
+    for checkpoint in inputs:
+        for file in _local_members(checkpoint, _MEMBER_DEPTH):
+            if storage.identity(file.path) in doomed or _may_be_one(existing, file):
+                raise OutputError(
+                    f"To replace {existing.path} would destroy the input {file.path}, which is the same "
+                    "file by another name. Choose another -o."
+                )
+
+
+def _files_of(output: File) -> list[File]:
+    if not output.is_folder:
+        return [output]
+    known = manifest.read(output.path)  # Without one, it is never replaced anyway.
+    found = (storage.look(paths.join(output.path, name)) for name in (known.files if known else ()))
+    return [file for file in found if file]
+
+
+def _local_members(checkpoint: File, depth: int) -> Iterator[File]:
+    """A store has no links, so what lies in a folder there cannot lie elsewhere too."""
+    if not checkpoint.is_folder:
+        yield checkpoint
+    elif depth and not paths.is_url(checkpoint.path):
+        with contextlib.suppress(InputError):  # A live run may have rotated it away.
+            for child in storage.children(checkpoint.path).values():
+                yield from _local_members(child, depth - 1)
+
+
+def _may_be_one(one: File, other: File) -> bool:
+    """A server can show a file of another server or of this disk, and only the content gives that away."""
+    if one.is_folder or other.is_dangling or not (paths.is_url(one.path) or paths.is_url(other.path)):
+        return False
+    is_alike = (paths.name(one.path), one.size) == (paths.name(other.path), other.size)
+    return is_alike and _sample(one) == _sample(other)
+
+
+def _sample(file: File) -> list[bytes]:
+    size = min(file.size, _SAMPLE_BYTES)
+    with contextlib.closing(storage.reader(file)) as reader:
+        return [reader.read((file.size - size) * half // 2, size) for half in range(3)]
+
+
+def _is_training_checkpoint(file: File, runs: list[File]) -> bool:
+    """Anywhere under a run folder, also where no series was looked for."""
+    if file.is_folder or is_named_as_average(paths.name(file.path)):
+        return False
+    if not {storage.identity(run.path) for run in runs}.intersection(storage.lineage(file.path)):
+        return False
+    return registry.is_checkpoint_file(file) and record_of(file) is None
+
+
+def record_of(file: File) -> dict[str, Any] | None:
+    """The record of an output of ours, if its headers can be read."""
+    try:
+        return record.parse(registry.read(file).record)
+    except InputError:
+        return None
+
+
+def _never_replaced(path: str) -> OutputError:
+    return OutputError(
+        f"{path} is an input or a checkpoint of the run, so it is never replaced. Choose another -o."
+    )

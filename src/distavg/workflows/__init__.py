@@ -1,0 +1,1 @@
+"""Jobs other than one average into files. Each is made of the steps in `run.py`."""

@@ -1,0 +1,79 @@
+"""Averages that end in memory: as a dict, or in a live module."""
+
+from typing import TYPE_CHECKING, Any, TypeVar
+
+import torch
+
+from distavg.errors import DistavgError, UsageError
+from distavg.options import SWEEPS, Inputs, ModelOptions, Options, PathLike, resolve, values
+from distavg.planning.template import Scope
+from distavg.run import make_job, start
+from distavg.sinks.base import Target
+from distavg.sinks.module import ModuleSink
+from distavg.sinks.targets import file_targets
+from distavg.sinks.tensors import CheckpointSink
+
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
+
+Module = TypeVar("Module", bound=torch.nn.Module)
+
+
+def average_checkpoints(
+    checkpoint_paths: Inputs, output_path: PathLike | None = None, **options: "Unpack[Options]"
+) -> Any:
+    """Return the averaged checkpoint, with the reference's structure, and save it if a path is given."""
+    if not output_path:
+        return _to_memory(checkpoint_paths, options)
+    with start(_for_one_result(options)) as run:
+        plan = run.plan_alone(run.select(checkpoint_paths, output_path))
+        (target,) = file_targets(plan)
+        if target.has_envelope:
+            CheckpointSink(
+                plan.outputs[0].contents
+            )  # What cannot be returned is refused before anything is saved.
+        run.fill(plan.selection, make_job(plan, [target]))
+    # Reading it back costs one more input, and the caller gets exactly what was saved.
+    sections = [] if run.options["only"] else run.options["section"]
+    return _to_memory([target.path], {"keep_optimizer": True, "section": sections})
+
+
+def load_average(
+    model: Module, inputs: Inputs, *, only: str | None = None, **options: "Unpack[ModelOptions]"
+) -> Module:
+    """Average one section, by default the main one, straight into `model`'s own tensors."""
+    with start(_for_one_result({**options, "only": only})) as run:
+        plan = run.plan_alone(run.select(inputs, None), Scope.MAIN_SECTION)
+        sink = ModuleSink(plan.outputs[0].contents, model)
+        try:
+            run.fill(plan.selection, make_job(plan, [Target("the model", sink)]))
+        except DistavgError as error:
+            if not sink.has_written:
+                raise
+            raise type(error)(
+                f"{error} The model is partly overwritten: load other weights before you use it."
+            ) from None
+    return model
+
+
+def read_weights(inputs: Inputs, only: str | None = None) -> dict[str, Any]:
+    """The mean of one section, by default the main one, as a state dict for the plain model."""
+    state: dict[str, Any] = _to_memory(inputs, {"only": only}, Scope.MAIN_SECTION)
+    return state
+
+
+def _to_memory(inputs: Inputs, options: Options, scope: Scope = Scope.ALL) -> Any:
+    with start(_for_one_result(options)) as run:
+        plan = run.plan_alone(run.select(inputs, None), scope)
+        sink = CheckpointSink(plan.outputs[0].contents)
+        run.fill(plan.selection, make_job(plan, [Target("memory", sink)]))
+    return sink.value
+
+
+def _for_one_result(given: Options) -> Options:
+    options = resolve(given)
+    if any(len(values(options, name)) > 1 for name in SWEEPS):
+        raise UsageError(
+            "A sweep has several results. Use distavg.average for it, or call this once for each."
+        )
+    return options

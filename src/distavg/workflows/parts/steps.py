@@ -1,0 +1,191 @@
+"""The three steps of an average in parts."""
+
+import secrets
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from distavg import storage
+from distavg.discovery.catalog import Catalog
+from distavg.errors import ChecksumError, FormatError, InputError, OutputError, UsageError, listing, redact
+from distavg.formats import registry
+from distavg.formats.contents import Contents
+from distavg.formats.layout import RecordText
+from distavg.options import Options, PathLike, resolve
+from distavg.planning import record
+from distavg.planning.template import Scope
+from distavg.report import Contribution, Plan, Report
+from distavg.run import Progress, Run, lay_out_files, make_job, start
+from distavg.selection.choices import Choice, Selection, Source
+from distavg.sinks import comparison, guard
+from distavg.sinks.base import Target
+from distavg.sinks.files import FileSink
+from distavg.storage import File, paths
+from distavg.workflows.parts.plan_file import PlanFile
+
+
+@dataclass(frozen=True)
+class Split:
+    folder: str
+    pending: list[int] | None  # None: the output itself is already done.
+    plan: Plan
+
+
+def split(inputs: Sequence[str], output: PathLike | None, parts: int, given: Options) -> Split:
+    """Check the job and write its plan beside the output. Finished parts that still fit it are kept."""
+    options = resolve(given)
+    if options["missing"] == "average":
+        raise UsageError(
+            "Parts cannot do --missing average: a part's share would differ from tensor to tensor."
+        )
+    run = Run.for_headers(options)
+    selection = run.select(inputs, output)
+    _refuse_what_parts_cannot_do(selection)
+    plan = run.plan_alone(selection)
+    job = lay_out_files(plan)
+    (target,), summary = job.targets, job.summary
+    if target.is_compared:
+        raise OutputError(
+            f"{target.path} exists, and is not known to be this average. "
+            "Pass --force to replace it, or choose another -o."
+        )
+    if any(
+        redact(path) != path for path in (target.path, *(source.file.path for source in selection.sources))
+    ):
+        raise UsageError(
+            "A plan is a file, so its URLs cannot carry credentials. Put them in fsspec's configuration."
+        )
+    fields = {
+        "output": paths.absolute(target.path),
+        "inputs": [redact(paths.absolute(paths.clean(given))) for given in inputs],
+        "record": plan.outputs[0].record,
+        "sections": [name for name in plan.outputs[0].contents.sections if name],
+        "runs": [paths.absolute(folder.path) for folder in selection.runs],
+        "sources": [_describe(source, selection, run.catalog) for source in range(len(selection.sources))],
+        "slices": _slices(len(selection.choices[0].coefficients), parts),
+    }
+    plan_file = PlanFile.of(fields, options)
+    if target.already_done:
+        return Split(plan_file.folder, None, summary)
+    guard.check_apart(plan_file.folder, selection.protected)
+    replaces_another = plan_file.save()
+    pending = [index for index in plan_file.parts if not plan_file.has_part(index)]
+    if replaces_another:
+        kept = len(plan_file.parts) - len(pending)
+        notice = f"This plan replaces a different one in {plan_file.folder}. "
+        notice += f"Finished parts that still fit: {kept}."
+        summary = replace(summary, notices=[*summary.notices, notice])
+    return Split(plan_file.folder, pending, summary)
+
+
+def _refuse_what_parts_cannot_do(selection: Selection) -> None:
+    if len(selection.choices) > 1:
+        raise UsageError("Parts cannot do a sweep. Submit one average for each value, or use --jobs.")
+    if min(selection.choices[0].coefficients.values()) < 0:
+        raise UsageError(
+            "Parts cannot do negative coefficients: a part's share could be 0. Run it as one job."
+        )
+
+
+def _describe(number: int, selection: Selection, catalog: Catalog) -> dict[str, Any]:
+    source = selection.sources[number]
+    files = catalog.index(source.file).extents.files
+    return {
+        "path": paths.absolute(source.file.path),
+        "step": source.step,
+        "coefficient": selection.choices[0].coefficients.get(number),
+        "files": [[paths.absolute(file.path), file.size, file.version] for file in files],
+        # Of files that cannot be told from others, no part is kept from one split to the next.
+        "fingerprint": record.fingerprint(files) or secrets.token_hex(),
+    }
+
+
+def _slices(sources: int, parts: int) -> list[list[int]]:
+    count = min(parts, sources)
+    return [list(range(sources * part // count, sources * (part + 1) // count)) for part in range(count)]
+
+
+def run_part(folder: PathLike, index: int, progress: Progress | None = None) -> Report:
+    plan_file = PlanFile.load(folder)
+    if index not in plan_file.parts:
+        raise UsageError(f"This plan has the parts 0 to {plan_file.parts[-1]}, and no part {index}.")
+    # The merge does the rest. It may be only the real reference that has what --exclude and --section name.
+    options = plan_file.options(base=None, dtype=None, keep_optimizer=False)
+    path, share = plan_file.part_path(index), plan_file.share(index)
+    coefficients = {k: source["coefficient"] / share for k, source in enumerate(plan_file.sources_of(index))}
+    sources = [plan_file.unchanged_source(number) for number in plan_file.fields["slices"][index]]
+    selection = Selection(sources, [Choice(path, options, coefficients, reference=len(sources) - 1)])
+    with start(options) as run:
+        plan = run.plan_alone(selection, Scope.PART)
+        contents = _as_part(plan.outputs[0].contents, options["accumulate"])
+        noted = RecordText(plan_file.part_record(index), is_final=True)
+        is_done = plan_file.has_part(index) and comparison.is_intact(
+            path, registry.lay_out(path, contents, noted)
+        )
+        sink = FileSink(registry.lay_out(path, contents, noted), storage.draft(path, replace=True))
+        return run.fill(selection, make_job(plan, [Target(path, sink, already_done=is_done)]), progress)
+
+
+def _as_part(contents: Contents, accumulate: str) -> Contents:
+    """The sections alone, as they were saved, and in the dtype of the sum."""
+    tree = contents.wrapped.get("", {}) | {name: values for name, values in contents.wrapped.items() if name}
+    slots = {
+        tensor: slot.cast("float64" if slot.dtype == "float64" else accumulate)
+        for tensor, slot in contents.slots.items()
+    }
+    return replace(contents, tree=tree, slots=slots)
+
+
+def merge(folder: PathLike, progress: Progress | None = None, force: bool = False) -> Report:
+    """Write the output, and then remove the parts and the plan."""
+    plan_file = PlanFile.load(folder)
+    if problems := list(plan_file.problems()):
+        raise InputError(
+            f"The parts in {plan_file.folder} cannot be merged: {listing(problems)}. Run those parts again."
+        )
+    try:
+        report = _sum_parts(plan_file, force, progress)
+    except InputError as error:
+        if isinstance(error, ChecksumError) and error.path in map(plan_file.part_path, plan_file.parts):
+            storage.remove(error.path)  # Or `split` would go on counting it as done.
+            raise FormatError(f"{error.path} was damaged, and is removed. Run that part again.") from None
+        raise type(error)(_naming_sources(str(error), plan_file)) from None
+    plan_file.remove()
+    checkpoints = [
+        Contribution(source["path"], source["step"], None, None, source["coefficient"])
+        for index in plan_file.parts
+        for source in plan_file.sources_of(index)
+    ]
+    return replace(
+        report,
+        outputs=[replace(report.outputs[0], checkpoints=checkpoints)],
+        notices=[_naming_sources(notice, plan_file) for notice in report.notices],
+    )
+
+
+def _sum_parts(plan_file: PlanFile, force: bool, progress: Progress | None) -> Report:
+    fields = plan_file.fields
+    options = plan_file.options(section=fields["sections"], force=force or fields["run"]["force"])
+    parts = [Source(storage.stat(plan_file.part_path(index))) for index in plan_file.parts]
+    shares = {index: plan_file.share(index) for index in plan_file.parts}
+    reference = fields["slices"][-1][-1]
+    selection = Selection(
+        [*parts, plan_file.unchanged_source(reference)],
+        [Choice(fields["output"], options, shares, reference=len(parts))],
+        protected=[file for source in fields["sources"] if (file := storage.look(source["path"]))],
+        runs=[File(path, 0, "", 0) for path in fields["runs"]],
+    )
+    if options["base"]:
+        selection.add_base(plan_file.unchanged_source(reference + 1).file)
+    with start(options) as run:
+        plan = run.plan_alone(selection)
+        plan = replace(plan, outputs=[replace(plan.outputs[0], record=fields["record"])])
+        return run.fill(selection, lay_out_files(plan), progress)
+
+
+def _naming_sources(text: str, plan_file: PlanFile) -> str:
+    """What is said of a part is about the user's checkpoints."""
+    for index in plan_file.parts:
+        sources = listing([source["path"] for source in plan_file.sources_of(index)], 3)
+        text = text.replace(plan_file.part_path(index), f"part {index} (of {sources})")
+    return text
