@@ -74,3 +74,20 @@ def test_a_numbered_link_that_dangles_is_an_error_only_if_it_would_be_chosen(sav
     dangle(name.format(4))
     with pytest.raises(distavg.InputError, match=f"{name.format(4)} is a dangling link"):
         distavg.plan(given, last=2)
+
+
+@pytest.mark.parametrize("given", ["run", "run/step_*/weights.pt"])
+def test_a_steps_folder_that_dangles_stands_for_the_file_in_it(save_run, given):
+    save_run(({"w": t(v)} for v in (1, 2, 3)), "run/step_{}/weights.pt")
+    dangle("run/step_4")
+    with pytest.raises(distavg.InputError, match="run/step_4 is a dangling link"):
+        distavg.plan(given, last=2)
+    assert len(distavg.plan(given, max_step=3).outputs[0].checkpoints) == 3
+
+
+def test_a_component_that_a_pipeline_lists_may_not_dangle():
+    save({"w": t(1)}, "pipeline/unet/diffusion_pytorch_model.safetensors")
+    Path("pipeline/model_index.json").write_text('{"unet": ["diffusers", "U"], "vae": ["diffusers", "V"]}')
+    dangle("pipeline/vae")
+    with pytest.raises(distavg.InputError, match=r"vae is a dangling link, and model_index.json lists it"):
+        distavg.plan("pipeline")

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 import torch
 import transformers
-from helpers import assert_is_average, load, notices, save, t
+from helpers import INDEX, SHARDS, assert_is_average, load, notices, save, save_folders, t
 
 import distavg
 
@@ -261,3 +261,10 @@ def test_every_weight_file_of_a_folder_is_averaged_or_left_out():
     assert "backup.old" in notices(distavg.average("run", "out"))
     assert sorted(os.listdir("out")) == ["distavg.json", "ema.pth.tar", "model.safetensors"]
     assert load("out/ema.pth.tar") == {"w": t(2)}
+
+
+def test_an_index_whose_metadata_is_no_object():
+    for path in Path(save_folders([1, 3])).rglob(INDEX):
+        path.write_text(json.dumps({"metadata": "none", "weight_map": SHARDS}))
+    distavg.average("run", "out")
+    assert json.loads(Path("out", INDEX).read_text())["metadata"] == {"total_size": 8}

@@ -17,7 +17,7 @@ from distavg.workflows import parts
 def assert_is_refused(inputs, output):
     before = files_under(output)
     assert not distavg.plan(inputs, output).outputs[0].already_done
-    with pytest.raises(distavg.OutputError, match=r"is not this average. Pass --force"):
+    with pytest.raises(distavg.OutputError, match=r"is not this average.* Pass --force"):
         distavg.average(inputs, output)
     assert files_under(output) == before
 
@@ -147,3 +147,39 @@ def test_a_dry_run_shows_the_plan_even_if_the_output_exists(output):
     assert "run/checkpoint-2" in done.stdout
     assert "The run would be refused" in done.stdout
     assert load(path) == {"w": t(1)}
+
+
+def test_two_components_of_an_input_have_swapped_their_names():
+    for step in (1, 2):
+        for name, value in (("unet", step), ("unet_ema", 10 * step)):
+            save({"w": t(value)}, f"run/checkpoint-{step}/{name}/diffusion_pytorch_model.safetensors")
+    distavg.average("run", "out")
+    for old, new in (("unet", "spare"), ("unet_ema", "unet"), ("spare", "unet_ema")):
+        os.rename(f"run/checkpoint-1/{old}", f"run/checkpoint-1/{new}")
+    assert_is_refused("run", "out")
+
+
+def test_a_folder_that_has_gained_files_is_done_unless_they_are_weights():
+    distavg.average(save_folders([1, 3]), "out")
+    Path("out/results.csv").write_text("0.9")
+    assert "has gained results.csv" in command("run", "-o", "out", check=True).stderr
+    save({"a": t(9), "b": t(9)}, "out/model.safetensors")
+    with pytest.raises(distavg.OutputError, match=r"has gained model.safetensors"):
+        distavg.average("run", "out")
+
+
+def test_a_folder_whose_record_was_emptied_is_not_done_and_can_be_replaced():
+    distavg.average(save_folders([1, 3]), "out")
+    Path("out/distavg.json").write_text("")
+    assert_is_refused("run", "out")
+    distavg.average("run", "out", last=1, force=True)
+    assert values_in(files_under("out")) == {3}
+
+
+def test_a_part_refuses_another_run_with_equal_names_sizes_and_times_but_not_a_new_link():
+    folder = parts.split([at_one_time(save_folders([1, 3]))], "out", 2, {}).folder
+    os.link(f"run/checkpoint-1/{SHARDS['a']}", "link")
+    parts.run_part(folder, 0)
+    at_one_time(save_folders([5, 7]))
+    with pytest.raises(distavg.InputError, match="changed after the split"):
+        parts.run_part(folder, 1)

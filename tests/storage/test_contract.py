@@ -224,3 +224,29 @@ def test_a_hard_link_is_the_same_file(save_run):
     with pytest.raises(distavg.InputError, match="listed twice"):
         distavg.plan([*run, "twin.pt"])
     assert len(distavg.plan([*run, "copy.pt"]).outputs[0].checkpoints) == 3
+
+
+@pytest.mark.parametrize("fault", [503, "drop"])
+def test_an_archive_on_a_server_that_fails_each_request_once(tmp_path, monkeypatch, fault):
+    monkeypatch.setattr("time.sleep", lambda _: None)
+    for value in (1, 3):
+        save({"w": t(value)}, f"store/{value}.safetensors")
+    pack("zip", "all.zip")
+    seen = set()
+
+    def first_time(request):
+        key = (request.command, request.headers.get("Range"))
+        return None if key in seen or (fault == "drop" and not key[1]) else seen.add(key) or fault
+
+    with serving(tmp_path) as server:
+        server.fault = first_time
+        assert averaged(f"zip://*.safetensors::{server.url}/all.zip") == {"w": t(2)}
+
+
+def test_a_tar_of_the_current_folder():
+    for value in (1, 3):
+        save({"w": t(value)}, f"store/{value}.pt")
+    with tarfile.open("all.tar", "w") as archive:
+        archive.add("store", ".")
+    for given in ("*.pt", "./*.pt", ""):
+        assert averaged(f"tar://{given}::all.tar") == {"w": t(2)}

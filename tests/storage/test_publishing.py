@@ -11,8 +11,10 @@ import threading
 import time
 from pathlib import Path
 
+import backends
 import pytest
 from helpers import command, files_under, leftovers, load, save, save_folders, t, values_in
+from servers import serving
 
 import distavg
 from distavg import OutputError
@@ -137,8 +139,13 @@ def test_requests_that_fail_from_each_step_of_a_commit_to_s3(s3, monkeypatch, la
 
 def test_a_folder_that_was_not_finished_is_no_input(s3, monkeypatch):
     monkeypatch.setattr("distavg.storage.retries.ATTEMPTS", 1)
-    s3.server.fault = lambda request: 403 if request.command == "DELETE" else None
     distavg.average("old", f"{s3.url}/out")
+    before = s3_files(s3, "out")
+    s3.server.fault = lambda request: 403 if request.command == "DELETE" else None
+    with pytest.raises(OutputError):
+        distavg.average("run", f"{s3.url}/out", force=True)
+    assert s3_files(s3, "out") == before
+    s3.server.fault = lambda request: 403 if request.command == "DELETE" and "-of-" in request.path else None
     with pytest.raises(OutputError):
         distavg.average("run", f"{s3.url}/out", force=True)
     with pytest.raises(distavg.InputError, match="not finished"):
@@ -301,3 +308,49 @@ def test_an_input_at_another_url_is_not_overwritten(s3, given, output):
     with pytest.raises(OutputError, match="input"):
         distavg.average([given], output, force=True)
     assert s3.direct.cat_file(f"{s3.bucket}/a.pt") == Path("a.pt").read_bytes() == before
+
+
+def test_a_link_that_is_named_as_an_average_does_not_expose_a_checkpoint():
+    os.symlink(save({"w": t(1)}, "run/keep/best.pt"), "averaged.pt")
+    with pytest.raises(OutputError, match="never replaced"):
+        distavg.average("run", "averaged.pt", force=True)
+    os.symlink("run/keep/best.pt", "plot.png")
+    command("inspect", "run", "--plot", "plot.png", check=True)
+    assert load("run/keep/best.pt") == {"w": t(1)}
+
+
+def test_links_that_lead_two_outputs_to_one_file_or_lead_nowhere():
+    for name, target in (("2.pt", "one.pt"), ("3.pt", "one.pt"), ("loop.pt", "loop.pt")):
+        os.symlink(target, name)
+    with pytest.raises(distavg.UsageError, match="need 2 names"):
+        distavg.average("run", "{last}.pt", last=[2, 3], force=True)
+    with pytest.raises(OutputError, match="levels of symbolic links"):
+        distavg.average("run", "loop.pt", force=True)
+
+
+def test_an_input_that_a_server_shows_under_another_name_is_not_overwritten(tmp_path):
+    member = save({"w": t(1)}, "model/model.safetensors")
+    os.symlink(member, "best.safetensors")
+    with serving(tmp_path) as web, backends.ftp_server(tmp_path) as ftp:
+        for given, output in ((f"{web.url}/model/", member), (f"{ftp}/best.safetensors", f"{ftp}/{member}")):
+            with pytest.raises(OutputError, match="would destroy the input"):
+                distavg.average([given], output, force=True, dtype="float16")
+    assert load(member)["w"].dtype == t(1).dtype
+
+
+def test_a_commit_to_ftp_survives_a_dropped_connection_and_clears_leftovers(tmp_path, monkeypatch):
+    from pyftpdlib.handlers import FTPHandler
+
+    rename, dropped = FTPHandler.ftp_RNTO, []
+
+    def drop_once(handler, path):
+        if path.endswith("tokenizer.json") and not dropped:
+            return dropped.append(handler.close())
+        return rename(handler, path)
+
+    with backends.ftp_server(tmp_path) as ftp:
+        distavg.average("old", f"{ftp}/in/out")
+        Path("in/.out.distavg-0123").write_text("left by a run that was killed")
+        monkeypatch.setattr(FTPHandler, "ftp_RNTO", drop_once)
+        distavg.average("run", f"{ftp}/in/out", force=True)
+    assert (len(dropped), os.listdir("in"), values_in(files_under("in/out"))) == (1, ["out"], NEW)

@@ -235,3 +235,21 @@ def test_requests_that_are_retried_leak_nothing(tmp_path, count, numbers, share)
         urls = [f"{server.url}/a.safetensors?copy={k}" for k in range(count)]
         assert peak_megabytes(*urls) < (300 if count < 80 else 450)
     assert load("averaged.safetensors")["w"].unique().tolist() == [3]
+
+
+@pytest.mark.slow
+def test_requests_that_are_retried_while_planning_leak_nothing(tmp_path, monkeypatch):
+    """To know that it is already done, the run reads its output, here through a plain server as S3."""
+    path = save({"w": torch.ones(100_000_000)}, "a.pt")
+    distavg.average([path], "bucket/out.pt")
+    failed = set()
+
+    def first_time(request):
+        key = request.headers.get("Range")
+        return None if key is None or key in failed else failed.add(key) or "drop"
+
+    with serving(tmp_path) as server:
+        server.fault = first_time
+        monkeypatch.setenv("FSSPEC_S3_ENDPOINT_URL", server.url)
+        assert peak_megabytes(path, "-o", "s3://bucket/out.pt") < 200
+    assert len(failed) > 150

@@ -70,10 +70,11 @@ def report(report: Report) -> Iterator[str]:
             or output.checkpoints[0].score is not None
         ):
             yield from _contributions(output, _MOST_ROWS if len(written) == 1 else 4)
+    if written:
+        yield from _entries(written[-1])
+    yield from _notices(report.notices)
     if not written:
         return
-    yield from _entries(written[-1])
-    yield from _notices(report.notices)
     read, verified = (
         sum(getattr(rank, name) for rank in report.ranks) for name in ("bytes_read", "bytes_verified")
     )

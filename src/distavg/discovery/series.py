@@ -47,7 +47,15 @@ def one_series(files: list[File], given: str, catalog: Catalog, may_be_soup: boo
 def _patterns(candidates: list[Candidate]) -> Patterns:
     whole = {candidate: paths.flat(candidate.file.path) for candidate in candidates}
     root = posixpath.commonpath(list(map(posixpath.dirname, whole.values())) or [""])
-    return {candidate: names.pattern_of(posixpath.relpath(path, root)) for candidate, path in whole.items()}
+    patterns = {
+        candidate: names.pattern_of(posixpath.relpath(path, root)) for candidate, path in whole.items()
+    }
+    # A dangling link in the place of a step's folder stands for what the other steps' folders hold.
+    in_folder = {posixpath.dirname(pattern): pattern for pattern in patterns.values()}
+    return {
+        candidate: in_folder.get(pattern, pattern) if candidate.file.is_dangling else pattern
+        for candidate, pattern in patterns.items()
+    }
 
 
 def _checkpoints_among(patterns: Patterns) -> Found:

@@ -28,15 +28,18 @@ def make(choice: Choice, selection: Selection, files: Sequence[Sequence[File]]) 
         for name, (number, coefficient) in zip(names, choice.coefficients.items(), strict=True)
     ]
     record = {"version": VERSION, "checkpoints": checkpoints, "options": options}
-    inputs = [fingerprint(files[number]) for number in numbers]
+    inputs = [fingerprint(selection.sources[number].file, files[number]) for number in numbers]
     return record | {"digest": None if None in inputs else digest([record, inputs])}
 
 
-def fingerprint(files: Sequence[File]) -> str | None:
-    """What tells these files, as they are now, from any others. None, if their storage offers nothing."""
+def fingerprint(checkpoint: File, files: Sequence[File]) -> str | None:
+    """What tells its files, as they are now, from any others. None, if their storage offers nothing."""
     if not all(file.fingerprint for file in files):
         return None
-    return digest(sorted((file.size, file.version, file.fingerprint) for file in files))
+    top = paths.flat(checkpoint.path)  # Two of its folders may have swapped their names.
+    return digest(
+        sorted((paths.flat(f.path).removeprefix(top), f.size, f.version, f.fingerprint) for f in files)
+    )
 
 
 def digest(value: Any) -> str:

@@ -6,7 +6,7 @@ import os
 import re
 from typing import NamedTuple, cast
 
-from distavg import limits
+from distavg import limits, storage
 from distavg.errors import UsageError
 from distavg.options import SWEEPS, Options, PathLike, spelled, values
 from distavg.storage import paths
@@ -34,7 +34,7 @@ def expand(output: PathLike | None, options: Options) -> list[Variant]:
             raise UsageError(f"The output's name has {{{name}}}, but {spelled(name)} is not given.")
     combinations = itertools.product(*swept.values())
     variants = [_variant(template, options, dict(zip(swept, chosen, strict=True))) for chosen in combinations]
-    if len({variant.path and paths.absolute(variant.path) for variant in variants}) < count:
+    if count > 1 and len({variant.path and storage.lineage(variant.path)[0] for variant in variants}) < count:
         example = "".join(f"-{{{name}}}" for name in swept if len(swept[name]) > 1)
         raise UsageError(
             f"The {count} outputs of this sweep need {count} names. "

@@ -1,6 +1,7 @@
 """The sink that streams a layout into a draft."""
 
 import contextlib
+import os
 import tempfile
 from collections.abc import Callable, Generator, Iterable, Iterator
 
@@ -72,7 +73,9 @@ class FileSink:
 
 
 def write_file(path: str, content: bytes | File) -> None:
-    """Replace a small file, whole or not at all."""
+    """Replace a small file, whole or not at all. A link there is replaced, and not what it leads to."""
+    if storage.is_link(path):
+        os.remove(path)
     sink = FileSink(Layout({"": [content]}), storage.draft(path, replace=True))
     try:
         sink.open()

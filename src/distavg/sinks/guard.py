@@ -1,6 +1,7 @@
 """What an output may and may not replace."""
 
 import contextlib
+import os
 from collections.abc import Iterator
 from typing import Any
 
@@ -13,7 +14,6 @@ from distavg.selection.choices import Selection
 from distavg.storage import File, manifest, paths
 
 _MEMBER_DEPTH = 3
-_SAMPLE_BYTES = 64 << 10
 
 
 def check_place(path: str, selection: Selection) -> File | None:
@@ -47,8 +47,11 @@ def check_apart(path: str, inputs: list[File]) -> None:
 def _check_not_read(existing: File, inputs: list[File]) -> None:
     """Refuse an output that has a file which an input reaches by another way."""
     doomed = {storage.identity(file.path) for file in _files_of(existing)}
+    # To list folders at URLs is slow, and an average of ours is no member of a checkpoint there.
+    lists_urls = not existing.is_folder and record_of(existing) is None
     for checkpoint in inputs:
-        for file in _local_members(checkpoint, _MEMBER_DEPTH):
+        is_listed = lists_urls or not paths.is_url(checkpoint.path)
+        for file in _members(checkpoint, _MEMBER_DEPTH if is_listed else 0):
             if storage.identity(file.path) in doomed or _may_be_one(existing, file):
                 raise OutputError(
                     f"To replace {existing.path} would destroy the input {file.path}, which is the same "
@@ -64,33 +67,31 @@ def _files_of(output: File) -> list[File]:
     return [file for file in found if file]
 
 
-def _local_members(checkpoint: File, depth: int) -> Iterator[File]:
-    """A store has no links, so what lies in a folder there cannot lie elsewhere too."""
+def _members(checkpoint: File, depth: int) -> Iterator[File]:
     if not checkpoint.is_folder:
         yield checkpoint
-    elif depth and not paths.is_url(checkpoint.path):
+    elif depth:
         with contextlib.suppress(InputError):  # A live run may have rotated it away.
             for child in storage.children(checkpoint.path).values():
-                yield from _local_members(child, depth - 1)
+                yield from _members(child, depth - 1)
 
 
-def _may_be_one(one: File, other: File) -> bool:
-    """A server can show a file of another server or of this disk, and only the content gives that away."""
-    if one.is_folder or other.is_dangling or not (paths.is_url(one.path) or paths.is_url(other.path)):
+def _may_be_one(output: File, other: File) -> bool:
+    """A server can show a file of this disk or of another server, or have links. Only the content tells."""
+    if output.is_folder or other.is_dangling or output.size != other.size:
         return False
-    is_alike = (paths.name(one.path), one.size) == (paths.name(other.path), other.size)
-    return is_alike and _sample(one) == _sample(other)
-
-
-def _sample(file: File) -> list[bytes]:
-    size = min(file.size, _SAMPLE_BYTES)
-    with contextlib.closing(storage.reader(file)) as reader:
-        return [reader.read((file.size - size) * half // 2, size) for half in range(3)]
+    if not (paths.is_url(output.path) or paths.is_url(other.path)):
+        return False
+    # Servers that show a disk give no tags. Object stores do, and have no links.
+    may_be_linked = paths.is_url(output.path) and paths.is_url(other.path) and not output.fingerprint
+    is_namesake = paths.name(output.path) == paths.name(other.path)
+    return (is_namesake or may_be_linked) and storage.sample_digest(output) == storage.sample_digest(other)
 
 
 def _is_training_checkpoint(file: File, runs: list[File]) -> bool:
     """Anywhere under a run folder, also where no series was looked for."""
-    if file.is_folder or is_named_as_average(paths.name(file.path)):
+    written = os.path.realpath(file.path) if storage.is_link(file.path) else file.path
+    if file.is_folder or is_named_as_average(paths.name(written)):
         return False
     if not {storage.identity(run.path) for run in runs}.intersection(storage.lineage(file.path)):
         return False

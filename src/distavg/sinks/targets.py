@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from distavg import storage
-from distavg.errors import OutputError
+from distavg.errors import OutputError, listing
 from distavg.formats import registry
 from distavg.formats.layout import Layout, RecordText, has_crc
 from distavg.planning.output_plan import OutputPlan, RunPlan
@@ -41,7 +41,7 @@ def _file_target(
         if existing and not may_replace:
             target = _keeping(existing, target, layout, output)
         elif existing and existing.is_folder:
-            manifest.own_files(path)  # Refuses a folder that has files of the user's.
+            manifest.own_files(path, layout.files)  # Refuses a folder that has files of the user's.
     except OutputError as refusal:
         if not is_dry_run:
             raise
@@ -72,19 +72,25 @@ def _is_unfinished(output: File) -> bool:
 def _keeping(existing: File, target: Target, layout: Layout, output: OutputPlan) -> Target:
     """Without --force, an output that exists must turn out to be this very average."""
     path, earlier, record = target.path, guard.record_of(existing) or {}, output.record
-    refusal = OutputError(
-        f"{path} exists, and is not this average. Pass --force to replace it, or choose another -o."
-    )
-    if all(earlier.get(field) == record[field] for field in ("checkpoints", "options")):
+    gained = manifest.sort_out(path, layout.files)[1] if existing.is_folder and earlier else []
+    is_same_job = all(earlier.get(field) == record[field] for field in ("checkpoints", "options"))
+    # Other weights in the folder may be what a loader takes.
+    if is_same_job and not any(registry.detect_folder([paths.name(name)]) for name in gained):
+        if gained:
+            target.notices.append(f"{path} has gained {listing(gained)}, which distavg did not write.")
         if record["digest"] is None or earlier.get("digest") != record["digest"] or not has_crc(earlier):
             # Only the sum itself can show whether the inputs are still the same.
             as_it_was = registry.lay_out(path, output.contents, RecordText(earlier, is_final=True))
             known = manifest.read(path) if existing.is_folder else None
             if set(as_it_was.files) == ({*known.files, manifest.NAME} if known else {""}):
-                sink = FileSink(as_it_was, comparison.Comparison(path, refusal))
-                return replace(target, sink=sink, is_compared=True)
+                draft = comparison.Comparison(path, _in_the_way(path, "is not this average, byte for byte"))
+                return replace(target, sink=FileSink(as_it_was, draft), is_compared=True)
         elif comparison.is_intact(path, layout):
             return replace(target, already_done=True)
     if existing.is_folder:
-        manifest.own_files(path)  # Where --force would not help, say so.
-    raise refusal
+        manifest.own_files(path, layout.files)  # Where --force would not help, say so.
+    raise _in_the_way(path, "is not this average")
+
+
+def _in_the_way(path: str, why: str) -> OutputError:
+    return OutputError(f"{path} exists, and {why}. Pass --force to replace it, or choose another -o.")

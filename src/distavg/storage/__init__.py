@@ -15,6 +15,7 @@ from distavg.storage.files import (
     read_text,
     reader,
     remove,
+    sample_digest,
     stat,
 )
 from distavg.storage.identities import identity, lineage
@@ -41,5 +42,6 @@ __all__ = [
     "read_text",
     "reader",
     "remove",
+    "sample_digest",
     "stat",
 ]

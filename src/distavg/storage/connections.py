@@ -5,14 +5,14 @@ import posixpath
 import threading
 from collections import defaultdict
 from contextlib import AbstractContextManager
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any, NamedTuple
 
 import fsspec
 from fsspec.implementations.dirfs import DirFileSystem
 
 from distavg.errors import DistavgError, InputError, MissingFileError, without_user
-from distavg.storage import paths
+from distavg.storage import paths, retries
 
 _PACKAGES = {"s3": "s3fs", "gs": "gcsfs", "gcs": "gcsfs", "hf": "huggingface-hub"}
 _PACKAGES |= dict.fromkeys(("http", "https"), "aiohttp requests")
@@ -28,6 +28,12 @@ class Connection(NamedTuple):
     def turn(self) -> AbstractContextManager[Any]:
         """Surrounds each use of the back end."""
         return self.lock or contextlib.nullcontext()
+
+    def reconnect(self) -> None:
+        """After a failure. Back ends with one connection, such as FTP, do not do that themselves."""
+        if self.lock and hasattr(self.filesystem, "_connect"):
+            with self.lock, contextlib.suppress(Exception):
+                self.filesystem._connect()
 
     def exclusively(self) -> "Connection":
         """For a request that must never run twice at once."""
@@ -68,10 +74,14 @@ def _connect_to_archive(url: str, lock: threading.RLock) -> Connection:
     scheme, _, member = url.partition("::")[0].partition("://")
     archive = paths.container(url)
     outer = connect(archive)
-    with lock:
-        outer.filesystem.invalidate_cache(outer.path)
-        state = fsspec.utils.tokenize(outer.filesystem.info(outer.path))
-        return Connection(_archive(f"{scheme}://::{archive}", state), member.strip("/"), lock)
+    outer.filesystem.invalidate_cache(outer.path)
+    state = fsspec.utils.tokenize(retries.read(archive, outer, lambda: outer.filesystem.info(outer.path)))
+    open_archive = partial(_archive, f"{scheme}://::{archive}", state)
+    filesystem = retries.read(archive, outer, open_archive) if paths.is_url(archive) else open_archive()
+    member = member.strip("/")
+    if filesystem.exists(".") and member.partition("/")[0] != ".":  # `tar -C folder .` names them so.
+        member = f"./{member}".rstrip("/")
+    return Connection(filesystem, member, lock)
 
 
 @lru_cache(16)

@@ -1,6 +1,7 @@
 """Look at files and read them, wherever they lie."""
 
 import contextlib
+import hashlib
 import os
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
@@ -17,6 +18,7 @@ R = TypeVar("R")
 
 _CHUNK_BYTES = 2 << 20
 _CHUNKS_AHEAD = 4
+_SAMPLES, _SAMPLE_BYTES = 8, 8 << 10
 
 
 class _Backend(Protocol):
@@ -82,6 +84,15 @@ def chunks(file: File) -> Iterator[memoryview]:
                 fill()
                 yield buffer
     check_unchanged(file)
+
+
+def sample_digest(file: File) -> str:
+    """A hash of some ranges, spread over the file. It tells two models apart, but proves no equality."""
+    size, digest = min(file.size, _SAMPLE_BYTES), hashlib.sha256()
+    with contextlib.closing(reader(file)) as source:
+        for number in range(_SAMPLES):
+            digest.update(source.read((file.size - size) * number // (_SAMPLES - 1), size))
+    return digest.hexdigest()
 
 
 def read_text(file: File) -> str:

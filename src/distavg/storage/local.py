@@ -54,7 +54,12 @@ def children(path: str) -> list[File]:
 
 
 def glob(pattern: str) -> list[File]:
-    return _existing([path.rstrip("/") for path in globbing.glob(pattern, recursive=True)])
+    """A dangling link in the place of a folder on the way is given too, since it may have held a match."""
+    found = [path.rstrip("/") for path in globbing.glob(pattern, recursive=True)]
+    folders = pattern
+    while found and globbing.has_magic(folders := os.path.dirname(folders)) and "**" not in folders:
+        found += [path for path in globbing.glob(folders) if not os.path.exists(path)]
+    return _existing(found)
 
 
 def _existing(paths: list[str]) -> list[File]:

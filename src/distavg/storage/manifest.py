@@ -2,7 +2,7 @@
 
 import json
 import posixpath
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from distavg.errors import InputError, OutputError, listing
@@ -43,24 +43,34 @@ def check_finished(folder: str) -> None:
         )
 
 
-def own_files(folder: str) -> dict[str, File]:
-    """The files of a folder that may be replaced, in the order of writing. Any other folder is an error."""
+def own_files(folder: str, new_names: Iterable[str]) -> dict[str, File]:
+    """The files of a folder that may be replaced, in the order of writing. Any other folder is an error.
+
+    If its manifest is damaged, the `new_names` that are about to be written stand in for it.
+    """
     manifest = read(folder)
-    if manifest is None:
+    if manifest is None and files.look(paths.join(folder, NAME)) is None:
         if paths.is_url(folder) and not files.children(folder):
             return {}  # All that a commit has left if it ended right after it made the folder.
         raise OutputError(
             f"{folder} is a folder that distavg did not write, so it is never replaced. "
             "Give -o the name of the output itself."
         )
-    names = dict.fromkeys([*manifest.files, NAME])
-    found = dict(_walk(folder, "", {parent for name in names for parent in parents(name)}))
-    if gained := sorted(name for name, file in found.items() if file.is_folder or name not in names):
+    own, gained = sort_out(folder, manifest.files if manifest else new_names)
+    if gained:
         raise OutputError(
             f"{folder} has gained {listing(gained, 20)}, which distavg did not write, so it is not replaced. "
             "Move that out of it, or choose another -o."
         )
-    return {name: found[name] for name in names if name in found}
+    return own
+
+
+def sort_out(folder: str, written: Iterable[str]) -> tuple[dict[str, File], list[str]]:
+    """The files that are left of those that were written, and the names of all else in the folder."""
+    names = dict.fromkeys([*written, NAME])
+    found = dict(_walk(folder, "", {parent for name in names for parent in parents(name)}))
+    gained = sorted(name for name, file in found.items() if file.is_folder or name not in names)
+    return {name: found[name] for name in names if name in found}, gained
 
 
 def parents(name: str) -> Iterator[str]:

@@ -1,34 +1,48 @@
 """Requests to remote storage: tried again when they fail, and sent again when they stall."""
 
 import concurrent.futures
+import gc
+import itertools
 import time
 from collections.abc import Callable
-from typing import TypeVar
+from typing import TYPE_CHECKING, TypeVar
 
 import tenacity
 
 from distavg.errors import DistavgError, InputError, MissingFileError
-from distavg.storage.connections import Connection
 from distavg.threads import in_thread
+
+if TYPE_CHECKING:
+    from distavg.storage.connections import Connection
 
 T = TypeVar("T")
 
 ATTEMPTS = 6
 _STALL_SECONDS = (1.5, 6, 24, 96)  # The silence after which a request is sent once more, each time.
+_failures = itertools.count(1)
 _last_activity = 0.0  # When any request was last answered, or sent again.
 
 
-def retried(request: Callable[[], T], is_transient: Callable[[BaseException], bool]) -> T:
+def retried(
+    connection: "Connection", request: Callable[[], T], is_transient: Callable[[BaseException], bool]
+) -> T:
+    def recover(_: object) -> None:
+        # A failed request leaves its buffers in a cycle, and the command plans with the collector off.
+        if not gc.isenabled() and next(_failures) % 16 == 0:
+            gc.collect()
+        connection.reconnect()
+
     retrying = tenacity.Retrying(
         retry=tenacity.retry_if_exception(is_transient),
         wait=tenacity.wait_exponential(0.2) + tenacity.wait_random(0, 0.1),
         stop=tenacity.stop_after_attempt(ATTEMPTS),
+        before_sleep=recover,
         reraise=True,
     )
     return retrying(request)
 
 
-def read(url: str, connection: Connection, request: Callable[[], T]) -> T:
+def read(url: str, connection: "Connection", request: Callable[[], T]) -> T:
     """The answer to a request that changes nothing, or one of our errors."""
 
     def attempt() -> T:
@@ -38,7 +52,7 @@ def read(url: str, connection: Connection, request: Callable[[], T]) -> T:
             return request()
 
     try:
-        return retried(attempt, _is_transient)
+        return retried(connection, attempt, _is_transient)
     except (DistavgError, MemoryError):
         raise
     except Exception as error:  # Each back end has errors of its own.

@@ -31,6 +31,8 @@ class Draft:
         self._written = self._flushed = 0
         self._names: list[str] = []
         with self._errors():
+            if os.path.islink(self._target):
+                raise OSError(errno.ELOOP, os.strerror(errno.ELOOP))
             self._staging, self._lock = _claim_staging(self._target)
         self._new = os.path.join(self._staging, "new")
 
@@ -108,7 +110,7 @@ class Draft:
 
     def _take_place_of_old(self, folders: set[str]) -> None:
         was_folder = os.path.isdir(self._target)
-        old_names = list(manifest.own_files(self._path)) if was_folder else [""]
+        old_names = list(manifest.own_files(self._path, self._names)) if was_folder else [""]
         _inherit_access(self._target, old_names, self._new, self._names)
         for folder in folders:
             if os.path.isdir(_inside(self._target, folder)):

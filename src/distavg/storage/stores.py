@@ -127,8 +127,8 @@ class _HiddenNames:
         self._filesystem.invalidate_cache()
         with contextlib.suppress(FileNotFoundError):
             for path in self._filesystem.ls(self._folder, detail=False):
-                if posixpath.basename(path).startswith(self._prefix):
-                    self.remove(path)
+                if (name := posixpath.basename(path)).startswith(self._prefix):  # FTP gives names alone.
+                    self.remove(posixpath.join(self._folder, name))
 
     def _hidden_name(self) -> str:
         return posixpath.join(self._folder, self._prefix + secrets.token_hex(8))

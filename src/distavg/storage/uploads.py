@@ -78,11 +78,19 @@ class Draft:
 
     def _remove_old(self, old: File) -> None:
         if not old.is_folder:
-            _insist(lambda: self._store.remove(self._path("")))
+            self._insist(lambda: self._store.remove(self._path("")))
             return
-        names = [name for name in manifest.own_files(self._url) if name != manifest.NAME]
+        found = manifest.own_files(self._url, self._uploads)
+        old_manifest = files.read_text(found.pop(manifest.NAME)) if found else None
+        names = list(found)
         self._put_manifest(manifest.unfinished(names))
-        self._take_apart(names)
+        try:
+            self._take_apart(names)
+        except Exception:
+            with contextlib.suppress(Exception):  # If nothing could be removed, it is the old output still.
+                if old_manifest and all(files.look(file.path) for file in found.values()):
+                    self._put_manifest(old_manifest.encode())
+            raise
 
     def _publish_folder(self) -> None:
         names = list(self._uploads)
@@ -97,19 +105,19 @@ class Draft:
         self._put_manifest(self._manifest)
 
     def _put_manifest(self, text: bytes) -> None:
-        _insist(lambda: self._store.put(self._path(manifest.NAME), text))
+        self._insist(lambda: self._store.put(self._path(manifest.NAME), text))
 
     def _publish(self, name: str) -> None:
-        _insist(lambda: self._store.publish(self._uploads[name]))
+        self._insist(lambda: self._store.publish(self._uploads[name]))
         del self._uploads[name]
 
     def _take_apart(self, names: list[str]) -> None:
         """In the reverse order of writing, and the manifest last."""
         for name in reversed(names):
-            _insist(lambda: self._store.remove(self._path(name)))  # noqa: B023
+            self._insist(lambda: self._store.remove(self._path(name)))  # noqa: B023
         for folder in sorted({folder for name in names for folder in manifest.parents(name)}, reverse=True):
             self._store.remove_folder(self._path(folder))
-        _insist(lambda: self._store.remove(self._path(manifest.NAME)))
+        self._insist(lambda: self._store.remove(self._path(manifest.NAME)))
         self._store.remove_folder(self._path(""))
 
     def abort(self) -> None:
@@ -117,7 +125,6 @@ class Draft:
             with contextlib.suppress(Exception), self._connection.turn():
                 self._store.discard(self._uploads.popitem()[1])
 
-
-def _insist(request: Callable[[], None]) -> None:
-    """To give up in the middle of a commit costs the old output, so any failure is tried again."""
-    retries.retried(request, lambda error: isinstance(error, Exception))
+    def _insist(self, request: Callable[[], None]) -> None:
+        """To give up in the middle of a commit costs the old output, so any failure is tried again."""
+        retries.retried(self._connection, request, lambda error: isinstance(error, Exception))

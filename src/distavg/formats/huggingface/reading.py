@@ -1,5 +1,6 @@
 """Read a Hugging Face folder: sort its members into components, side files and what is left out."""
 
+import json
 import posixpath
 import re
 
@@ -35,6 +36,7 @@ def read(path: str, top: dict[str, File]) -> Checkpoint:
     checkpoint = Checkpoint(form, {}, Extents(), configs=form.configs)
     if record := members.files.pop(manifest.NAME, None):
         checkpoint.record = storage.read_text(record)
+    _refuse_dangling_components(members.files)
     entry_files = _sort_members(members.files, form)
     for component in sorted(entry_files, key=lambda component: component != "model"):
         entry_file = _choose_entry_file(entry_files[component], form)
@@ -57,6 +59,16 @@ def read(path: str, top: dict[str, File]) -> Checkpoint:
             form.configs[name] = read_json(file)
             checkpoint.extents.add_file(file)
     return checkpoint
+
+
+def _refuse_dangling_components(files: dict[str, File]) -> None:
+    """A link that leads nowhere may have been a folder. It was a needed one if a manifest names it."""
+    dangling = [name for name, file in files.items() if file.is_dangling]
+    for manifest_name in frameworks.MANIFESTS & files.keys() if dangling else ():
+        text = storage.read_text(files[manifest_name])
+        for name in dangling:
+            if json.dumps(name) in text:
+                raise FormatError(f"{files[name].path} is a dangling link, and {manifest_name} lists it.")
 
 
 def _sort_members(files: dict[str, File], form: FolderForm) -> dict[str, list[str]]:

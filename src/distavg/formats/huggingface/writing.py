@@ -107,6 +107,7 @@ def _weight_file(tree: Any, like: Form, contents: Contents, layout: Layout) -> F
 def _index_file(index: Index, trees: dict[str, Any], weights: dict[str, FileLayout]) -> FileLayout:
     weight_map = {name: posixpath.basename(shard) for shard, tree in trees.items() for name in tree}
     total = sum(item.size for items in weights.values() for item in items if isinstance(item, Hole))
-    metadata = (index.fields.get("metadata") or {}) | {"total_size": total}
+    stated = index.fields.get("metadata")
+    metadata = (stated if isinstance(stated, dict) else {}) | {"total_size": total}
     fields = index.fields | {"metadata": metadata, "weight_map": weight_map}
     return [json.dumps(fields, indent=2, sort_keys=True).encode() + b"\n"]

@@ -6,6 +6,7 @@ import math
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import zip_longest
 from typing import Any
 
 from distavg import storage
@@ -121,8 +122,11 @@ class PlanFile:
     def unchanged_source(self, number: int) -> Source:
         """A checkpoint, which must still be as it was when the plan was made."""
         planned = self.fields["sources"][number]
-        for path, size, version in planned["files"]:
-            storage.check_unchanged(File(path, size, version, 0), "after the split. Split or submit again.")
+        when = "after the split. Split or submit again."
+        for (path, size, version), sample in zip_longest(planned["files"], planned.get("samples", ())):
+            storage.check_unchanged(file := File(path, size, version, 0), when)
+            if sample and sample != storage.sample_digest(file):
+                raise InputError(f"{path} changed {when}")
         return Source(storage.stat(planned["path"]), planned["step"])
 
 

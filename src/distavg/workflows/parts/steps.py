@@ -96,7 +96,11 @@ def _describe(number: int, selection: Selection, catalog: Catalog) -> dict[str, 
         "coefficient": selection.choices[0].coefficients.get(number),
         "files": [[paths.absolute(file.path), file.size, file.version] for file in files],
         # Of files that cannot be told from others, no part is kept from one split to the next.
-        "fingerprint": record.fingerprint(files) or secrets.token_hex(),
+        "fingerprint": record.fingerprint(source.file, files) or secrets.token_hex(),
+        # For a part to check. The fingerprint changes with a new link, and may differ between nodes.
+        "samples": [
+            None if paths.is_url(f.path) and f.fingerprint else storage.sample_digest(f) for f in files
+        ],
     }
 
 
