@@ -240,7 +240,7 @@ def test_requests_that_are_retried_leak_nothing(tmp_path, count, numbers, share)
 @pytest.mark.slow
 def test_requests_that_are_retried_while_planning_leak_nothing(tmp_path, monkeypatch):
     """To know that it is already done, the run reads its output, here through a plain server as S3."""
-    path = save({"w": torch.ones(100_000_000)}, "a.pt")
+    path = save({"w": torch.ones(200_000_000)}, "a.pt")
     distavg.average([path], "bucket/out.pt")
     failed = set()
 
@@ -251,5 +251,5 @@ def test_requests_that_are_retried_while_planning_leak_nothing(tmp_path, monkeyp
     with serving(tmp_path) as server:
         server.fault = first_time
         monkeypatch.setenv("FSSPEC_S3_ENDPOINT_URL", server.url)
-        assert peak_megabytes(path, "-o", "s3://bucket/out.pt") < 200
-    assert len(failed) > 150
+        assert peak_megabytes(path, "-o", "s3://bucket/out.pt") < 300
+    assert len(failed) > 300

@@ -32,7 +32,8 @@ class Process:
         self._is_ending = False
         _open_standard_streams()
         _handle(signal.SIGINT, lambda *_: self.interrupted("SIGINT"))  # There is nothing to clean up yet.
-        gc.disable()  # Headers are millions of objects and no garbage.
+        if not any("://" in argument for argument in sys.argv):
+            gc.disable()  # Until `collect_garbage`. Headers are millions of objects, and no garbage.
         os.environ.setdefault(
             "OPENBLAS_NUM_THREADS", "1"
         )  # We use no BLAS, and its threads are slow to start.

@@ -90,11 +90,12 @@ def is_plain_container(value: Any) -> bool:
 
 def is_bare(tree: Any) -> bool:
     """Whether it is one tensor, or nothing but tensors. Bytes alone do not count: they are an RNG's state."""
-    if inert.as_tensor(tree):
-        tensors = [inert.as_tensor(tree)]
-    else:
-        tensors = [inert.as_tensor(value) for _, value in inert.children(tree) if is_plain_container(tree)]
-    return all(tensors) and any(tensor and tensor.stored.dtype != "uint8" for tensor in tensors)
+    if not (inert.as_tensor(tree) or is_plain_container(tree)):
+        return False
+    values = [tree] if inert.as_tensor(tree) else [value for _, value in inert.children(tree)]
+    if not all(type(value) is Tensor or inert.as_tensor(value) for value in values):
+        return False
+    return any(tensor and tensor.stored.dtype != "uint8" for tensor in map(inert.as_tensor, values))
 
 
 def is_leaf(name: str, value: Any, is_root: bool) -> bool:

@@ -5,8 +5,6 @@ import re
 import shlex
 from collections import Counter
 
-from natsort import natsorted
-
 from distavg import frameworks, storage
 from distavg.discovery import names, twins
 from distavg.discovery.candidates import Candidate, Found
@@ -23,7 +21,7 @@ Patterns = dict[Candidate, str]  # Each one's path from their common folder, wit
 
 def one_series(files: list[File], given: str, catalog: Catalog, may_be_soup: bool = True) -> Found:
     """`given` is what the user typed. A soup is several checkpoints that form no series."""
-    files = natsorted(
+    files = paths.in_natural_order(
         (file for file in files if not frameworks.SIDE_FILE.fullmatch(paths.name(file.path))),
         key=lambda file: SUFFIX.sub("", file.path),
     )

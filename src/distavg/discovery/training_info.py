@@ -131,8 +131,9 @@ def _from_tree(tree: Any, to_number: ToNumber, score_paths: Sequence[str]) -> Tr
 
 
 def _first_count(tree: Any, to_number: ToNumber, candidates: Sequence[str]) -> int | None:
+    top = inert.as_dict(tree) or {}
     for path in candidates:
-        value = to_number(_at(tree, path))
+        value = to_number(_at(top, path)) if path.partition(".")[0] in top else None
         if value is not None and math.isfinite(value) and value >= 0:
             return int(value)
     return None

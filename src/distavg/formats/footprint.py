@@ -15,7 +15,7 @@ from distavg.errors import FormatError
 from distavg.formats.pickles import opcodes
 
 _SMALL_BYTES = 1 << 20  # Whatever a header of this size holds, it fits.
-_TENSOR_BYTES = 160  # Of a pickle, for a tensor and its name.
+_TENSOR_BYTES = 160  # Of a header, for a tensor and its name.
 _TENSOR_MEMORY = 6_000  # Tensors have a limit of their own, and so are granted this much each.
 _COLLECT_BYTES = 16 << 20
 
@@ -51,7 +51,7 @@ def _total(tally: Counter[int], kinds: bytes) -> int:
 
 
 def check_json(data: bytes, path: str, tensors: int = 0) -> None:
-    if len(data) >= _SMALL_BYTES:
+    if len(data) - tensors * _TENSOR_BYTES >= _SMALL_BYTES:
         costs = {b"{": 190, b"[": 90, b",": 42, b'"': 15}
         _check_memory(path, sum(cost * data.count(mark) for mark, cost in costs.items()), len(data), tensors)
 

@@ -3,8 +3,10 @@
 from distavg.frameworks.base import Evidence, Framework, Log
 
 
-def _log(evidence: Evidence) -> Log:
+def _log(evidence: Evidence) -> Log | None:
     state = evidence.mapping(evidence.step_file("trainer_state.json"))
+    if not state:
+        return None
     history = state.get("log_history")
     rows = map(evidence.mapping, history if isinstance(history, list) else ())
     return Log(state, [row for row in rows if row.get("step") == state.get("global_step")])

@@ -88,7 +88,9 @@ def make_work(plan: RunPlan, outputs: Sequence[tuple[OutputPlan, Sequence[Slot]]
 
 
 def _variance_ending(name: str) -> str | None:
-    return next(filter(name.endswith, frameworks.VARIANCES), None)
+    if not name.endswith(frameworks.VARIANCES):
+        return None
+    return str(next(filter(name.endswith, frameworks.VARIANCES)))
 
 
 def _recipe(

@@ -4,9 +4,12 @@ import os
 import posixpath
 import re
 import zlib
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
+from typing import TypeVar
 
 from distavg.errors import redact
+
+T = TypeVar("T")
 
 _URL = re.compile(r"[a-zA-Z][\w+.-]*(::.*)?://")
 _CACHE = re.compile(r"(?:^|(?<=::))(simplecache|filecache|blockcache|cached)(://)?::")
@@ -86,6 +89,13 @@ def draft_prefix(path: str) -> str:
     own = posixpath.basename(path)
     short = own if len(own) <= 50 else f"{own[:42]}-{zlib.crc32(os.fsencode(own)):08x}"
     return f".{short}.distavg-"
+
+
+def in_natural_order(items: Iterable[T], key: Callable[[T], str] = str) -> list[T]:
+    """`step_9` before `step_10`."""
+    from natsort import natsorted  # A job on a list of files does without it, and starts sooner.
+
+    return natsorted(items, key=key)
 
 
 def relative_names(paths: Sequence[str]) -> list[str]:

@@ -1,8 +1,6 @@
 """Requests to remote storage: tried again when they fail, and sent again when they stall."""
 
 import concurrent.futures
-import gc
-import itertools
 import time
 from collections.abc import Callable
 from typing import TYPE_CHECKING, TypeVar
@@ -19,24 +17,17 @@ T = TypeVar("T")
 
 ATTEMPTS = 6
 _STALL_SECONDS = (1.5, 6, 24, 96)  # The silence after which a request is sent once more, each time.
-_failures = itertools.count(1)
 _last_activity = 0.0  # When any request was last answered, or sent again.
 
 
 def retried(
     connection: "Connection", request: Callable[[], T], is_transient: Callable[[BaseException], bool]
 ) -> T:
-    def recover(_: object) -> None:
-        # A failed request leaves its buffers in a cycle, and the command plans with the collector off.
-        if not gc.isenabled() and next(_failures) % 16 == 0:
-            gc.collect()
-        connection.reconnect()
-
     retrying = tenacity.Retrying(
         retry=tenacity.retry_if_exception(is_transient),
         wait=tenacity.wait_exponential(0.2) + tenacity.wait_random(0, 0.1),
         stop=tenacity.stop_after_attempt(ATTEMPTS),
-        before_sleep=recover,
+        before_sleep=lambda _: connection.reconnect(),
         reraise=True,
     )
     return retrying(request)

@@ -3,13 +3,11 @@
 import posixpath
 from collections.abc import Collection
 
-from natsort import natsorted
-
 from distavg import frameworks, storage
 from distavg.errors import InputError
 from distavg.formats.huggingface.form import STANDARD_WEIGHTS
 from distavg.frameworks import conventions
-from distavg.storage import File
+from distavg.storage import File, paths
 
 CONFIGS = ("config.json", *frameworks.ADAPTER_CONFIGS)
 _DEPTH = 2
@@ -25,7 +23,8 @@ class Members:
         self._add(top, "", _DEPTH)
 
     def _add(self, children: dict[str, File], prefix: str, depth: int) -> None:
-        for name, file in natsorted(children.items()):
+        for name in paths.in_natural_order(children):
+            file = children[name]
             if name.startswith(".") or file.is_stream:
                 continue
             if not file.is_folder:
@@ -46,7 +45,8 @@ class Members:
         except InputError:
             inside = {}
         has_model = any(map(STANDARD_WEIGHTS.fullmatch, inside))
-        for name, file in natsorted(inside.items()):
+        for name in paths.in_natural_order(inside):
+            file = inside[name]
             if has_model and (name in CONFIGS or STANDARD_WEIGHTS.fullmatch(name)):
                 self.files[f"{link}/{name}"] = file
             else:

@@ -4,8 +4,6 @@ import json
 import posixpath
 import re
 
-from natsort import natsorted
-
 from distavg import frameworks, storage
 from distavg.errors import FormatError, listing
 from distavg.formats import base
@@ -22,7 +20,7 @@ from distavg.formats.huggingface.form import (
 )
 from distavg.formats.huggingface.members import CONFIGS, Members
 from distavg.formats.pickles import inert
-from distavg.storage import File, manifest
+from distavg.storage import File, manifest, paths
 
 _INDEX = re.compile(r"(.+)\.(safetensors|bin)\.index(\.\w+)?\.json")
 _OWN_WEIGHTS = re.compile(r"(.+)\.(safetensors|bin|pt|pth|pth\.tar|ckpt)")
@@ -142,7 +140,7 @@ def _add_shards(
     with parsing(files[index_name].path):
         folder = posixpath.dirname(index_name)
         shard_of = {name: posixpath.join(folder, shard) for name, shard in fields["weight_map"].items()}
-        names = natsorted(set(shard_of.values()))
+        names = paths.in_natural_order(set(shard_of.values()))
         if missing := [name for name in names if name not in files]:
             raise FormatError(f"{form.path} lacks {listing(missing)}, which {index_name} lists.")
         shards = {name: base.read_file(files[name], WEIGHT_FORMATS, checkpoint.extents) for name in names}
