@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 from distavg.options import Inputs, Options, PathLike, resolve
 from distavg.ranks.communicator import Communicator
 from distavg.report import Plan, Report
-from distavg.run import Progress, Run, lay_out_files, start
+from distavg.run import Progress, Run, start
 
 if TYPE_CHECKING:
     from torch.distributed import ProcessGroup
@@ -33,5 +33,6 @@ def average(
 def plan(inputs: Inputs, output: PathLike | None = None, **options: "Unpack[Options]") -> Plan:
     """What `average` would do. It reads no weights of the inputs, and refuses what their headers rule out."""
     run = Run.for_headers(resolve(options))
-    planned = run.plan(run.select(inputs, output))
-    return run.comm.on_each_rank(lambda: lay_out_files(planned, is_dry_run=True)).summary
+    job = run.lay_out(run.plan(run.find_and_select(inputs, output)), is_dry_run=True)
+    assert job
+    return job.summary

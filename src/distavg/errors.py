@@ -1,7 +1,8 @@
 """The errors that distavg raises, and the wording that they share."""
 
+import copy
 import re
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 _USER_INFO = re.compile(r"(?<=://)(?:[^/@\s:]*:(?!\d+/)[^@\s]*@|[^/\s]*@(?<!://@))")
 _QUERY = re.compile(r"(https?://[^?\s]*)\?[^\s'\"]*[^\s'\":,.)]")
@@ -43,6 +44,12 @@ class DistavgError(Exception):
 
     def __str__(self) -> str:
         return "\n  ".join([self.args[0], *self.items])
+
+    def reworded(self, reword: Callable[[str], str]) -> "DistavgError":
+        """The same error, with all its fields, and another first line."""
+        error = copy.copy(self)
+        error.args = (printable(reword(self.args[0])),)
+        return error
 
 
 class UsageError(DistavgError, ValueError):

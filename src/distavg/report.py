@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 from typing import Literal
 
+from distavg.errors import redact
+
 # Reasons for passing a checkpoint over that more than one stage knows.
 NOT_CHOSEN = "not chosen"
 DANGLING = "a dangling link"
@@ -33,6 +35,9 @@ class EntrySummary:
 class PassedOver:
     path: str
     reason: str
+
+    def redacted(self) -> "PassedOver":
+        return PassedOver(redact(self.path), self.reason)
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,4 @@
-"""The steps of a run: select, plan, lay out, fill. `Run.average` takes them in turn."""
+"""The steps of a run: find, select, plan, lay out, fill. `Run.average` takes them in turn."""
 
 import contextlib
 import dataclasses
@@ -14,7 +14,7 @@ from distavg.formats.checkpoint import Extents
 from distavg.options import Inputs, Options, PathLike
 from distavg.planning import planner, summary
 from distavg.planning.output_plan import OutputPlan, RunPlan
-from distavg.planning.tasks import Work, make_work
+from distavg.planning.tasks import TaskList, make_tasks
 from distavg.planning.template import Scope
 from distavg.ranks import connect
 from distavg.ranks.communicator import Communicator
@@ -23,7 +23,7 @@ from distavg.report import Output, Plan, Report
 from distavg.selection import sweeps
 from distavg.selection.choices import Selection
 from distavg.selection.select import select
-from distavg.sinks.base import Sink, Target
+from distavg.sinks.base import Action, Sink, Target
 from distavg.sinks.targets import file_targets
 from distavg.threads import in_thread
 
@@ -38,7 +38,7 @@ Progress = Callable[[int, int], None]  # The bytes read so far and in all, by al
 class Job(NamedTuple):
     """A plan whose outputs each have a target. It no longer holds their trees."""
 
-    work: Work
+    task_list: TaskList
     extents: dict[int, Extents]  # As in the plan.
     targets: list[Target]
     summary: Plan
@@ -66,24 +66,26 @@ class Run:
         return cls(options, Communicator("cpu", options["timeout"]), catalog)
 
     def average(self, inputs: Inputs, output: PathLike | None, progress: Progress | None) -> Report:
-        selection = self.select(inputs, output)
+        selection = self.find_and_select(inputs, output)
         plan = self.plan(selection)
-        job = self.comm.on_rank_0(partial(lay_out_files, plan))
+        job = self.lay_out(plan)
         del plan  # Its trees can be large, and the sum needs none of them.
         return self.fill(selection, job, progress)
 
-    def select(self, inputs: Inputs, output: PathLike | None) -> Selection:
+    def find_and_select(self, inputs: Inputs, output: PathLike | None) -> Selection:
         """Rank 0 decides, so that a run folder that is growing cannot split the ranks."""
 
         def decide() -> Selection:
             variants = sweeps.expand(output, self.options)
-            return select(find_checkpoints(inputs, self.catalog), variants, self.options)
+            found = find_checkpoints(inputs, self.catalog)
+            return select(found, variants, self.options)
 
         return self.comm.broadcast(self.comm.on_rank_0(decide))
 
     def plan(self, selection: Selection, scope: Scope = Scope.ALL) -> RunPlan | None:
         """Each rank reads the headers of its own sources, and rank 0 refuses what they rule out."""
         comm, catalog = self.comm, self.catalog
+        # First, since to open a checkpoint anew replaces its index.
         opened = comm.on_rank_0(lambda: planner.open_references(selection, catalog)) or {}
         gathered = comm.gather(
             comm.on_each_rank(lambda: planner.read_headers(selection, self._mine(selection), catalog))
@@ -102,22 +104,26 @@ class Run:
         assert plan
         return plan
 
+    def lay_out(self, plan: RunPlan | None, is_dry_run: bool = False) -> Job | None:
+        """Lay each output out as files. Its format decides the order of its tensors, and so of the tasks."""
+        return self.comm.on_rank_0(lambda: schedule(plan, file_targets(plan, is_dry_run)) if plan else None)
+
     def fill(self, selection: Selection, job: Job | None, progress: Progress | None = None) -> Report:
         """Sum into the job's targets. They are committed once every rank has found its inputs unchanged."""
         from distavg.engine.stream import stream  # With it comes NumPy, which a dry run can do without.
 
         comm = self.comm
-        work, total = comm.broadcast((job.work, job.summary.bytes_to_read) if job else None)
-        sinks = [target.sink for target in job.targets if not target.already_done] if job else []
-        if progress and work.tasks:
+        task_list, total = comm.broadcast((job.task_list, job.summary.bytes_to_read) if job else None)
+        sinks = [target.sink for target in job.targets if target.action is not Action.SKIP] if job else []
+        if progress and task_list.tasks:
             comm.on_progress = lambda done: progress(min(done, total), total)
         with contextlib.ExitStack() as cleanup:
             cleanup.callback(comm.meter.cancel)
             for sink in sinks:
                 cleanup.callback(sink.abort)
             comm.wait([in_thread(partial(sink.open, comm.meter.advance)) for sink in sinks])
-            readers = self.readers(selection, work, job.extents if job else {})
-            outcome = stream(work.tasks, readers, self._mine(selection), sinks, comm)
+            readers = self.readers(selection, task_list, job.extents if job else {})
+            outcome = stream(task_list.tasks, readers, self._mine(selection), sinks, comm)
             comm.on_each_rank(partial(_commit, sinks))
         report = None
         if job:
@@ -134,13 +140,16 @@ class Run:
             )
         return comm.broadcast(report)
 
-    def readers(self, selection: Selection, work: Work, planned: dict[int, Extents]) -> "SourceReaders":
+    def readers(
+        self, selection: Selection, task_list: TaskList, planned: dict[int, Extents]
+    ) -> "SourceReaders":
+        """The catalog has this rank's own sources by now. It reads another's only to trace a NaN."""
         from distavg.engine.source_reader import SourceReaders
 
         files = [source.file for source in selection.sources]
         return SourceReaders(
             [file.path for file in files],
-            work.schema_of,
+            task_list.schema_of,
             lambda source: planned.get(source) or self.catalog.index(files[source]).extents,
         )
 
@@ -148,20 +157,15 @@ class Run:
         return selection.slices(self.comm.size)[self.comm.rank]
 
 
-def lay_out_files(plan: RunPlan | None, is_dry_run: bool = False) -> Job:
-    assert plan
-    return make_job(plan, file_targets(plan, is_dry_run))
-
-
-def make_job(plan: RunPlan, targets: list[Target]) -> Job:
-    """`targets` has one for each of the plan's outputs."""
+def schedule(plan: RunPlan, targets: list[Target]) -> Job:
+    """Turn what the sinks want into tasks for the engine. There is one target for each output."""
     pairs = list(zip(plan.outputs, targets, strict=True))
-    work = make_work(
-        plan, [(output, target.sink.slots) for output, target in pairs if not target.already_done]
+    task_list = make_tasks(
+        plan, [(output, target.sink.slots) for output, target in pairs if target.action is not Action.SKIP]
     )
     outputs = [_summarize(output, target, plan.selection) for output, target in pairs]
     notices = [notice for target in targets for notice in target.notices]
-    return Job(work, plan.extents, targets, summary.of_run(plan, outputs, work.tasks, notices))
+    return Job(task_list, plan.extents, targets, summary.of_run(plan, outputs, task_list.tasks, notices))
 
 
 def _summarize(output: OutputPlan, target: Target, selection: Selection) -> Output:
@@ -171,12 +175,12 @@ def _summarize(output: OutputPlan, target: Target, selection: Selection) -> Outp
         reference=redact(selection.sources[output.choice.reference].file.path),
         entries=summary.entries(output.template, target.sink.slots, target.has_envelope),
         bytes=target.sink.size,
-        already_done=target.already_done,
+        already_done=target.action is Action.SKIP,
     )
 
 
 def _as_carried_out(output: Output, target: Target) -> Output:
-    return dataclasses.replace(output, already_done=True) if target.is_compared else output
+    return dataclasses.replace(output, already_done=True) if target.action is Action.COMPARE else output
 
 
 def _commit(sinks: list[Sink]) -> None:

@@ -268,3 +268,9 @@ def test_an_index_whose_metadata_is_no_object():
         path.write_text(json.dumps({"metadata": "none", "weight_map": SHARDS}))
     distavg.average("run", "out")
     assert json.loads(Path("out", INDEX).read_text())["metadata"] == {"total_size": 8}
+
+
+@pytest.mark.parametrize("output", ["out.pt", "out.safetensors"])
+def test_to_keep_a_folders_optimizer_takes_a_folder(output):
+    with pytest.raises(distavg.OutputError, match="needs a folder output"):
+        distavg.plan(save_folders([1, 3]), output, keep_optimizer=True)

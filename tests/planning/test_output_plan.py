@@ -15,15 +15,15 @@ from helpers import Net, files_under, load, save, save_folders, t, train
 import distavg
 from distavg.formats import registry
 from distavg.options import resolve
-from distavg.run import Run, lay_out_files
+from distavg.run import Run
 
 FILL = """
 import pickle, sys
-from distavg.run import lay_out_files, start
+from distavg.run import start
 
 plan = pickle.load(sys.stdin.buffer)
 with start(plan.selection.choices[0].options) as run:
-    run.fill(plan.selection, lay_out_files(plan))
+    run.fill(plan.selection, run.lay_out(plan))
 """
 
 
@@ -82,7 +82,7 @@ def test_every_format_has_a_case():
 )
 def test_a_plan_that_was_pickled_into_another_process_gives_the_same_bytes(name, make, output, options):
     inputs, run = make(), Run.for_headers(resolve(options))
-    plan = run.plan(run.select(inputs, f"there/{output}"))
+    plan = run.plan(run.find_and_select(inputs, f"there/{output}"))
     assert plan.outputs[0].contents.form.format == name
     subprocess.run([sys.executable, "-c", FILL], input=pickle.dumps(plan), check=True)
     distavg.average(inputs, f"here/{output}", **options)
@@ -92,9 +92,9 @@ def test_a_plan_that_was_pickled_into_another_process_gives_the_same_bytes(name,
 @pytest.mark.parametrize("output", ["out", "out.pt", "out.safetensors"])
 def test_laying_a_plan_out_changes_nothing_in_it(output):
     run = Run.for_headers(resolve({}))
-    plan = run.plan(run.select(bin_folders(), output))
+    plan = run.plan(run.find_and_select(bin_folders(), output))
     before = pickle.dumps(plan)
-    lay_out_files(plan)
+    run.lay_out(plan)
     assert pickle.dumps(plan) == before
 
 

@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from helpers import Net, assert_is_average, load, t, train
+from helpers import Net, assert_is_average, corrupt, load, t, train
 from torch import nn
 
 import distavg
@@ -154,3 +154,11 @@ def test_what_cannot_be_returned_is_refused_before_it_is_saved(save_run):
         distavg.average_checkpoints(run, "out.pt")
     assert os.listdir() == ["run"]
     assert list(distavg.average_checkpoints(run, "{last}.pt", only="model", last=2)) == ["0.weight", "0.bias"]
+
+
+def test_a_failure_in_mid_load_keeps_its_kind_and_its_file(save_run, small_pieces):
+    run = save_run(nn.Linear(500, 500, bias=False).state_dict() for _ in range(2))
+    corrupt(run[0])
+    with pytest.raises(distavg.FormatError, match="fail their CRC") as caught:
+        distavg.load_average(nn.Linear(500, 500, bias=False), run)
+    assert caught.value.path == run[0]

@@ -34,9 +34,8 @@ class Process:
         _handle(signal.SIGINT, lambda *_: self.interrupted("SIGINT"))  # There is nothing to clean up yet.
         if not any("://" in argument for argument in sys.argv):
             gc.disable()  # Until `collect_garbage`. Headers are millions of objects, and no garbage.
-        os.environ.setdefault(
-            "OPENBLAS_NUM_THREADS", "1"
-        )  # We use no BLAS, and its threads are slow to start.
+        # We use no BLAS, and its threads are slow to start.
+        os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 
     def collect_garbage(self) -> None:
         """From now on. Requests leave cycles behind, and those that fail leave their buffers in them."""

@@ -41,10 +41,10 @@ class Found:
     candidates: list[Candidate] = field(default_factory=list)
     passed_over: list[PassedOver] = field(default_factory=list)
     protected: list[File] = field(default_factory=list)  # What no output may replace.
-    runs: list[File] = field(default_factory=list)  # The folders that were searched.
+    run_folders: list[File] = field(default_factory=list)  # The folders that were searched.
 
     def extend(self, more: "Found") -> None:
         self.candidates += more.candidates
         self.passed_over += more.passed_over
         self.protected += more.protected
-        self.runs += more.runs
+        self.run_folders += more.run_folders

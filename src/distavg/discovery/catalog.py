@@ -142,7 +142,7 @@ class Catalog:
 
 def _is_one_tree(members: dict[str, File]) -> bool:
     found = registry.detect_folder(members)
-    return found is not None and found.is_one_tree
+    return found is not None and not found.has_components
 
 
 def _without_frames(error: InputError) -> InputError:

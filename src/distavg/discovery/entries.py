@@ -5,15 +5,14 @@ from collections.abc import Collection
 from typing import Any
 
 from distavg import frameworks
+from distavg.formats import inert
 from distavg.formats.blocks import Tensor
 from distavg.formats.dtypes import SUMMABLE
-from distavg.formats.pickles import inert
-from distavg.formats.pickles.inert import Node, Path
+from distavg.formats.inert import Node, Path
 from distavg.frameworks import conventions
 
-_LOG_LENGTH = (
-    1000  # A container with more values than this and no tensor is a log, whose values need no names.
-)
+# A container with more values than this and no tensor is a log, whose values need no names.
+_LOG_LENGTH = 1000
 
 
 class Kind(enum.Enum):
@@ -51,13 +50,14 @@ def is_optimizer(key: str, value: Any) -> bool:
     if _has_optimizer_keys(key, value):
         return True
     return key in frameworks.OPTIMIZERS and any(
-        isinstance(inner, Tensor) or path[-1:] == ("param_groups",) for path, inner in inert.walk(value)
+        isinstance(inner, Tensor) or frameworks.is_optimizer_state(path[-1:])
+        for path, inner in inert.walk(value)
     )
 
 
 def _has_optimizer_keys(key: str, value: Any) -> bool:
     keys = inert.as_dict(value) or (value.attributes if type(value) is Node else ())
-    return "param_groups" in keys or ("state" in keys and "optim" in key.lower())
+    return frameworks.is_optimizer_state(keys) or ("state" in keys and "optim" in key.lower())
 
 
 def is_weight(value: Any) -> bool:
@@ -88,7 +88,7 @@ def is_plain_container(value: Any) -> bool:
     return type(value) is not Node or bool(value.items)
 
 
-def is_bare(tree: Any) -> bool:
+def holds_only_tensors(tree: Any) -> bool:
     """Whether it is one tensor, or nothing but tensors. Bytes alone do not count: they are an RNG's state."""
     if not (inert.as_tensor(tree) or is_plain_container(tree)):
         return False
@@ -106,4 +106,4 @@ def is_leaf(name: str, value: Any, is_root: bool) -> bool:
         return True
     if type(value) is Node:
         return value.name.startswith("_rebuild") or not (is_root or value.items or is_module(value))
-    return "_packed_params" in name
+    return any(mark in name for mark in frameworks.PACKED_CONTAINERS)

@@ -20,7 +20,10 @@ def is_checkpoint(folder: File, children: dict[str, File]) -> bool:
     if any(map(_has_weights, steps)):
         return False
     own_format = registry.detect_folder(children)
-    if (own_format and own_format.is_one_tree) or children.keys() & {manifest.NAME, *frameworks.MANIFESTS}:
+    if (own_format and not own_format.has_components) or children.keys() & {
+        manifest.NAME,
+        *frameworks.MARKER_FILES,
+    }:
         return True
     if steps and not is_step:  # One step's folder may hold another, for the trainer's own state.
         return False
@@ -42,7 +45,7 @@ def _has_weights(folder: File) -> bool:
 
 def _is_component(folder: File) -> bool:
     found = registry.detect_folder(storage.children(folder.path))
-    return found is not None and not found.is_one_tree
+    return found is not None and found.has_components
 
 
 def _has_series_of_files(children: dict[str, File], is_step: bool) -> bool:

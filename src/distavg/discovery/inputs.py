@@ -64,7 +64,7 @@ def _checkpoints_of(line: Line, catalog: Catalog) -> Found:
         # The files of one step, such as model.pt and ema.pt, are no soup.
         is_step = conventions.is_step_folder(paths.name(file.path))
         found = one_series(folders.search_run(children), line.text, catalog, may_be_soup=not is_step)
-        found.runs.append(file)
+        found.run_folders.append(file)
     else:
         found = Found([catalog.candidate(file)], protected=[file])
     if line.weight is not None and len(found.candidates) > 1:

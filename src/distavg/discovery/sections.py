@@ -10,12 +10,12 @@ from distavg import frameworks, limits
 from distavg.discovery import entries
 from distavg.discovery.entries import Kind
 from distavg.errors import InputError, listing
+from distavg.formats import inert
 from distavg.formats.blocks import Stored, Tensor
 from distavg.formats.checkpoint import Checkpoint
 from distavg.formats.footprint import check_tensor_count, check_value_count
 from distavg.formats.headers import nesting
-from distavg.formats.pickles import inert
-from distavg.formats.pickles.inert import Node, Path
+from distavg.formats.inert import Node, Path
 
 
 @dataclass
@@ -101,7 +101,7 @@ class _Walker:
             self._count(tree, path)
         elif entries.is_module(tree):
             self._start_section(tree, path)
-        elif entries.is_bare(tree) or entries.looks_like_section((), tree):
+        elif entries.holds_only_tensors(tree) or entries.looks_like_section((), tree):
             self._start_section(tree, path, is_root=True)
         else:
             before = len(self.found.sections)

@@ -10,10 +10,10 @@ from distavg import frameworks, storage
 from distavg.discovery import names
 from distavg.discovery.candidates import TrainingInfo
 from distavg.errors import InputError
+from distavg.formats import inert
 from distavg.formats.blocks import Tensor
 from distavg.formats.checkpoint import Checkpoint
 from distavg.formats.headers import read_json
-from distavg.formats.pickles import inert
 from distavg.formats.registry import SUFFIX
 from distavg.frameworks import conventions
 from distavg.storage import File, paths

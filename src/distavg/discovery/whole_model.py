@@ -3,8 +3,8 @@
 from distavg import frameworks, storage
 from distavg.discovery.sections import Structure
 from distavg.errors import InputError
+from distavg.formats import inert
 from distavg.formats.checkpoint import Checkpoint
-from distavg.formats.pickles import inert
 from distavg.storage import paths
 
 

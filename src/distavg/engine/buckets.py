@@ -66,8 +66,8 @@ class Piece:
     # Where its data lies in the bucket's memory, in bytes, and its checksums in the bucket's table.
     sums_at: list[int] = field(default_factory=list)
     results_at: list[int] = field(default_factory=list)
-    kept_at: dict[int, int] = field(default_factory=dict)
-    cells_at: int = 0
+    verbatim_at: dict[int, int] = field(default_factory=dict)
+    crcs_at: int = 0
 
 
 @dataclass
@@ -76,21 +76,21 @@ class Bucket:
     pieces: list[Piece] = field(default_factory=list)
     sum_bytes: int = 0
     host_bytes: int = 0
-    cells: int = 0
+    crc_count: int = 0
 
     def add(self, piece: Piece) -> None:
         recipe = piece.recipe
-        for keeper in dict.fromkeys(row.keeper for row in recipe.rows):
-            piece.kept_at[keeper] = self._host(piece.count * SIZES[recipe.read])
+        for verbatim_source in dict.fromkeys(row.verbatim_source for row in recipe.rows):
+            piece.verbatim_at[verbatim_source] = self._host(piece.count * SIZES[recipe.read])
         for row in recipe.rows:
             if recipe.rule is Rule.AVERAGE:
                 piece.results_at.append(self._host(piece.count * SIZES[recipe.write]))
                 piece.sums_at.append(self.sum_bytes)
                 self.sum_bytes += _sum_bytes(piece)
             else:
-                piece.results_at.append(piece.kept_at[row.keeper])
-        piece.cells_at = self.cells
-        self.cells += len(recipe.rows) * len(piece.ranges)
+                piece.results_at.append(piece.verbatim_at[row.verbatim_source])
+        piece.crcs_at = self.crc_count
+        self.crc_count += len(recipe.rows) * len(piece.ranges)
         self.pieces.append(piece)
 
     def _host(self, size: int) -> int:
@@ -109,7 +109,7 @@ def _sum_bytes(piece: Piece) -> int:
 
 def _footprint(recipe: Recipe) -> int:
     """The bytes of a bucket that each number takes."""
-    kept = len({row.keeper for row in recipe.rows}) * SIZES[recipe.read]
+    kept = len({row.verbatim_source for row in recipe.rows}) * SIZES[recipe.read]
     if recipe.rule is not Rule.AVERAGE:
         return kept
     return kept + len(recipe.rows) * (SIZES[recipe.sum] + SIZES[recipe.write])
@@ -133,9 +133,9 @@ def pieces(tasks: Sequence[Task], tuning: Tuning) -> Iterator[Piece]:
             room = min(room, tuning.piece_footprint // _footprint(task.recipe) // 1024 * 1024)
         start, spill = 0, None
         if task.count > room:
-            # Whole rows, so that a source in another order can be read as slabs that do not overlap.
-            row = 2 * max(task.strides)
-            step, spill = room - room % row if row <= room else room, Spill()
+            # Whole slabs of the outermost axis, so that reads of a source in another order do not overlap.
+            slab = 2 * max(task.strides)
+            step, spill = room - room % slab if slab <= room else room, Spill()
             while task.count - start > room:
                 yield Piece(task.recipe, [TensorRange(task, start, step, 0, spill)], step)
                 start += step

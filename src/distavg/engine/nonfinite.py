@@ -48,9 +48,8 @@ def mend(piece: Piece, row: Row, total: Array, arrays: Arrays, reader: Callable[
         )
     is_kept = suspects.is_shared if row.sums_to_one else ~was_finite
     mended = np.where(is_kept, suspects.first_value, suspects.exact_sum)
-    mended[np.isnan(mended) & ~was_finite] = (
-        np.nan
-    )  # The usual one, which no rounding can turn into a number.
+    # A NaN becomes the usual one, which no rounding can turn into a number.
+    mended[np.isnan(mended) & ~was_finite] = np.nan
     overflows = was_finite & ~(np.abs(mended) < limit)
     if not DTYPES[recipe.write].has_infinity:
         overflows |= np.isinf(mended)

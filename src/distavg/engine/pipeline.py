@@ -12,7 +12,7 @@ import numpy as np
 
 from distavg.engine.arrays.base import Arrays
 from distavg.engine.buckets import Bucket, Piece, Tuning
-from distavg.engine.summing import NO_CRC, Space, Summer
+from distavg.engine.summing import UNSEEN_CRC, BucketMemory, Summer
 from distavg.formats.dtypes import SIZES
 from distavg.ranks.communicator import Communicator
 from distavg.sinks.base import Sink
@@ -25,7 +25,7 @@ class _Summing(NamedTuple):
     """A bucket whose pieces this rank is adding up."""
 
     bucket: Bucket
-    space: Space
+    space: BucketMemory
     summed: list["Future[None]"]
 
 
@@ -35,7 +35,7 @@ class Pipeline(contextlib.AbstractContextManager["Pipeline"]):
     ) -> None:
         self._comm, self._summer, self._arrays = comm, summer, arrays
         self._sinks, self._tuning = sinks, tuning
-        self._readers = ThreadPoolExecutor(tuning.threads, "distavg-sum")
+        self._summers = ThreadPoolExecutor(tuning.threads, "distavg-sum")
         self._finishers = ThreadPoolExecutor(2, "distavg-finish")
         self._writers = [ThreadPoolExecutor(1, "distavg-write") for _ in sinks]
         self._writing: deque[list[Future[None]]] = deque()
@@ -45,15 +45,15 @@ class Pipeline(contextlib.AbstractContextManager["Pipeline"]):
         self._own = threading.local()
 
     def run(self, buckets: Iterable[Bucket]) -> None:
-        spaces: list[Space] = []
+        spaces: list[BucketMemory] = []
         for number, bucket in enumerate(buckets):
             if len(spaces) < _SPACES:
                 host = self._arrays.host(self._tuning.bucket_bytes if self._sinks else 1)
                 sums = None if self._is_fused else self._arrays.memory(self._tuning.sum_bytes)
-                spaces.append(Space(host, sums, None))
+                spaces.append(BucketMemory(host, sums, None))
             space = spaces[number % _SPACES]
-            space.crcs = np.full((2, bucket.cells), NO_CRC)
-            summed = [self._readers.submit(self._add_up, piece, space) for piece in bucket.pieces]
+            space.crcs = np.full((2, bucket.crc_count), UNSEEN_CRC)
+            summed = [self._summers.submit(self._add_up, piece, space) for piece in bucket.pieces]
             self._summing.append(_Summing(bucket, space, summed))
             if len(self._summing) > 1:
                 self._pass_on_oldest()
@@ -61,17 +61,17 @@ class Pipeline(contextlib.AbstractContextManager["Pipeline"]):
             self._pass_on_oldest()
         self._comm.wait([future for futures in self._writing for future in futures])
 
-    def _add_up(self, piece: Piece, space: Space) -> None:
+    def _add_up(self, piece: Piece, space: BucketMemory) -> None:
         with self._arrays.piece():
             if not self._is_fused:
                 return self._summer.add_up(piece, space)
             if not hasattr(self._own, "sums"):
                 self._own.sums = self._arrays.memory(self._tuning.piece_footprint)
-            space = Space(space.host, self._own.sums, space.crcs, holds_one_piece=True)
+            space = BucketMemory(space.host, self._own.sums, space.crcs, holds_one_piece=True)
             self._summer.add_up(piece, space)
             return self._summer.finish(piece, space)
 
-    def _finish(self, piece: Piece, space: Space, reduced: list["Future[None]"]) -> None:
+    def _finish(self, piece: Piece, space: BucketMemory, reduced: list["Future[None]"]) -> None:
         for future in reduced:
             future.result()
         with self._arrays.piece():
@@ -94,21 +94,23 @@ class Pipeline(contextlib.AbstractContextManager["Pipeline"]):
         ]
         self._writing.append(reduced + finished + written)
 
-    def _start_all_reduce(self, bucket: Bucket, space: Space) -> list["Future[None]"]:
+    def _start_all_reduce(self, bucket: Bucket, space: BucketMemory) -> list["Future[None]"]:
         count = bucket.sum_bytes // SIZES[bucket.dtype]
         if self._is_fused or not count:
             return []
         return [self._comm.all_reduce(self._arrays.view(space.sums, 0, count, bucket.dtype))]
 
     def _start_finishing(
-        self, bucket: Bucket, space: Space, reduced: list["Future[None]"]
+        self, bucket: Bucket, space: BucketMemory, reduced: list["Future[None]"]
     ) -> list["Future[None]"]:
         """One future for each piece, unless they are finished already or this rank writes nothing."""
         if self._is_fused or not self._sinks:
             return []
         return [self._finishers.submit(self._finish, piece, space, reduced) for piece in bucket.pieces]
 
-    def _write(self, output: int, bucket: Bucket, space: Space, finished: list["Future[None]"]) -> None:
+    def _write(
+        self, output: int, bucket: Bucket, space: BucketMemory, finished: list["Future[None]"]
+    ) -> None:
         for number, piece in enumerate(bucket.pieces):
             if finished:
                 finished[number].result()
@@ -124,6 +126,6 @@ class Pipeline(contextlib.AbstractContextManager["Pipeline"]):
         running = [
             future for futures in (*self._writing, *(f.summed for f in self._summing)) for future in futures
         ]
-        for pool in (self._readers, self._finishers, *self._writers):
+        for pool in (self._summers, self._finishers, *self._writers):
             pool.shutdown(wait=kind is None, cancel_futures=True)
         concurrent.futures.wait([future for future in running if not future.cancelled()], _GRACE_SECONDS)

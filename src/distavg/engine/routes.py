@@ -67,7 +67,7 @@ def _segments_of(wanted: TensorRange, stored: Stored, dtype: str) -> list[Segmen
     """None, if the tensor is stored in another dtype or order."""
     item_size, strides, block = SIZES[dtype], wanted.task.strides, stored.blocks[0]
     start, size, position = wanted.start * item_size, wanted.count * item_size, wanted.at * item_size
-    if stored.dtype == dtype and block.strides == strides and block.is_plain:
+    if stored.dtype == dtype and block.strides == strides and block.is_whole:
         return [Segment(block.extent, block.offset + start, size, position)]
     blocks = _blocks_as_segments(stored, strides) if scalar(stored.dtype) == dtype else None
     if not blocks:

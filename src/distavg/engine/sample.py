@@ -48,14 +48,16 @@ class Sampler:
         ]
         return [Piece(tensor.task.recipe, [tensor], tensor.count) for tensor in ranges]
 
-    def taps(self, piece: Piece) -> list[tuple[str, int, int]]:
+    def sample_spans(self, piece: Piece) -> list[tuple[str, int, int]]:
         """Where in the piece's bytes the sample lies."""
-        size, taps = SIZES[piece.recipe.read], []
+        size, sample_spans = SIZES[piece.recipe.read], []
         for task, first, count, at, _ in piece.ranges:
             skip = self._starts.get(id(task), -1) - first
             if 0 <= skip < count:
-                taps.append((task.name, (at + skip) * size, (at + min(count, skip + _NUMBERS)) * size))
-        return taps
+                sample_spans.append(
+                    (task.name, (at + skip) * size, (at + min(count, skip + _NUMBERS)) * size)
+                )
+        return sample_spans
 
     def take(self, source: int, name: str, data: memoryview, piece: Piece, arrays: Arrays) -> None:
         values = arrays.to_numpy(arrays.widen(data, piece.recipe.read, piece.recipe.sum))

@@ -21,11 +21,11 @@ from distavg.planning.rules import Rule, quantized_error
 from distavg.planning.tasks import Row
 from distavg.ranks.meter import Meter
 
-NO_CRC = -(2**32)
+UNSEEN_CRC = -(2**32)
 
 
 @dataclass
-class Space:
+class BucketMemory:
     """One bucket's memory."""
 
     host: memoryview
@@ -72,13 +72,13 @@ class Summer:
         self._terms = cache(lambda rows: _terms(rows, frozenset(mine)))
         self.differing: dict[str, None] = {}  # The watched tensors that are not the same in all.
 
-    def _totals(self, piece: Piece, space: Space) -> list[Array]:
+    def _totals(self, piece: Piece, space: BucketMemory) -> list[Array]:
         first = piece.sums_at[0] if space.holds_one_piece and piece.sums_at else 0
         return [
             self._arrays.view(space.sums, at - first, piece.count, piece.recipe.sum) for at in piece.sums_at
         ]
 
-    def _accumulators(self, piece: Piece, space: Space, terms: _Terms) -> list[Accumulator]:
+    def _accumulators(self, piece: Piece, space: BucketMemory, terms: _Terms) -> list[Accumulator]:
         totals, count, dtype = self._totals(piece, space), piece.count, piece.recipe.sum
         blocks: list[Array | None] = [None] * len(totals)
         if totals and len(terms.uses) > BLOCK:
@@ -86,23 +86,23 @@ class Summer:
             blocks = [room[row * count : (row + 1) * count] for row in range(len(totals))]
         return [Accumulator(self._arrays, *pair, dtype) for pair in zip(totals, blocks, strict=True)]
 
-    def _cells(self, piece: Piece, space: Space, row: int) -> Any:
-        start = piece.cells_at + row * len(piece.ranges)
+    def _crcs(self, piece: Piece, space: BucketMemory, row: int) -> Any:
+        start = piece.crcs_at + row * len(piece.ranges)
         return space.crcs[:, start : start + len(piece.ranges)]
 
-    def add_up(self, piece: Piece, space: Space) -> None:
+    def add_up(self, piece: Piece, space: BucketMemory) -> None:
         arrays, recipe, terms = self._arrays, piece.recipe, self._terms(piece.recipe.rows)
-        size, taps = piece.count * SIZES[recipe.read], self._sampler.taps(piece)
+        size, sample_spans = piece.count * SIZES[recipe.read], self._sampler.sample_spans(piece)
         sums, staging, seen = self._accumulators(piece, space, terms), arrays.staging[:size], array("I")
         # Bytes that may go out unchanged are read straight to where they will be needed.
-        kept = {source: space.host[at : at + size] for source, at in piece.kept_at.items()}
+        kept = {source: space.host[at : at + size] for source, at in piece.verbatim_at.items()}
         sources = ((self._reader(source), kept.get(source, staging)) for source in terms.uses)
         for (source, uses), crcs in zip(
             terms.uses.items(), read_piece(piece, sources, arrays, self._ahead), strict=True
         ):
             data = kept.get(source, staging)
             seen.extend(crcs)
-            for name, start, end in taps:
+            for name, start, end in sample_spans:
                 self._sampler.take(source, name, data[start:end], piece, arrays)
             if sums:
                 values = arrays.widen(data, recipe.read, recipe.sum)
@@ -115,53 +115,62 @@ class Summer:
         for row, places in enumerate(terms.places):
             if places:
                 own = table if len(places) == len(table) else table[places]
-                self._cells(piece, space, row)[:] = own.max(0), -own.min(0)
+                self._crcs(piece, space, row)[:] = own.max(0), -own.min(0)
 
-    def finish(self, piece: Piece, space: Space) -> None:
+    def finish(self, piece: Piece, space: BucketMemory) -> None:
         recipe, totals = piece.recipe, self._totals(piece, space)
         for number, row in enumerate(recipe.rows):
-            greatest, negated_least = self._cells(piece, space, number).tolist()
-            same = [a == -b for a, b in zip(greatest, negated_least, strict=True)]
+            greatest, negated_least = self._crcs(piece, space, number).tolist()
+            are_equal = [a == -b for a, b in zip(greatest, negated_least, strict=True)]
             if recipe.rule is Rule.AVERAGE:
-                runs = list(_runs(piece, same)) if row.sums_to_one else []
-                self._finish_average(piece, space, number, totals[number], runs)
-            elif not all(same):
+                spans = list(_spans(piece, are_equal)) if row.sums_to_one else []
+                self._finish_average(piece, space, number, totals[number], spans)
+            elif not all(are_equal):
                 names = [
-                    tensor.task.name for tensor, equal in zip(piece.ranges, same, strict=True) if not equal
+                    tensor.task.name
+                    for tensor, equal in zip(piece.ranges, are_equal, strict=True)
+                    if not equal
                 ]
                 if recipe.rule is Rule.REQUIRE:
                     raise quantized_error(names[0])
                 self.differing |= dict.fromkeys(names)
 
     def _finish_average(
-        self, piece: Piece, space: Space, number: int, total: Array, same: list[tuple[int, int]]
+        self, piece: Piece, space: BucketMemory, number: int, total: Array, equal_spans: list[tuple[int, int]]
     ) -> None:
         """Divide, check and cast. Where all sources have the same bytes, those are the result."""
         arrays, recipe, row = self._arrays, piece.recipe, piece.recipe.rows[number]
-        read, write = SIZES[recipe.read], SIZES[recipe.write]
-        kept = space.host[piece.kept_at[row.keeper] :]
-        out = space.host[piece.results_at[number] :][: piece.count * write]
+        size = SIZES[recipe.read]
+        verbatim = space.host[piece.verbatim_at[row.verbatim_source] :]
+        out = space.host[piece.results_at[number] :][: piece.count * SIZES[recipe.write]]
         is_cast = recipe.read != recipe.write
-        if is_cast or same != [(0, piece.count)]:
+        if is_cast or equal_spans != [(0, piece.count)]:
             if (divisor := self._terms(recipe.rows).divisors[number]) != 1:
                 arrays.divide(total, divisor)
-            for start, end in same:
-                total[start:end] = (
-                    arrays.widen(kept[start * read : end * read], recipe.read, recipe.sum) if is_cast else 0
-                )
-            least, greatest = arrays.extremes(total)
-            limit = DTYPES[recipe.write].limit or math.inf
-            if not -limit < least <= greatest < limit:
-                mend(piece, row, total, arrays, self._reader)
-            if recipe.variance:
-                check_variance(piece, arrays.to_numpy(total))
+            for start, end in equal_spans:
+                if is_cast:
+                    total[start:end] = arrays.widen(
+                        verbatim[start * size : end * size], recipe.read, recipe.sum
+                    )
+                else:  # It is overwritten below, and must not look like an overflow until then.
+                    total[start:end] = 0
+            self._check(piece, row, total)
             arrays.narrow(total, out, recipe.write)
-        for start, end in () if is_cast else same:
-            out[start * write : end * write] = kept[start * read : end * read]
+        if not is_cast:
+            for start, end in equal_spans:
+                out[start * size : end * size] = verbatim[start * size : end * size]
+
+    def _check(self, piece: Piece, row: Row, total: Array) -> None:
+        least, greatest = self._arrays.extremes(total)
+        limit = DTYPES[piece.recipe.write].limit or math.inf
+        if not -limit < least <= greatest < limit:
+            mend(piece, row, total, self._arrays, self._reader)
+        if piece.recipe.variance:
+            check_variance(piece, self._arrays.to_numpy(total))
 
 
-def _runs(piece: Piece, flags: list[bool]) -> Iterator[tuple[int, int]]:
-    """The ranges of numbers that the flagged ranges cover."""
+def _spans(piece: Piece, flags: list[bool]) -> Iterator[tuple[int, int]]:
+    """From where to where the flagged ranges lie in the piece, adjoining ones as one."""
     start = None
     for tensor, flag in zip(piece.ranges, flags, strict=True):
         if flag and start is None:

@@ -34,9 +34,9 @@ class FolderFormat(Format):
     detect: Callable[[Collection[str]], bool]  # From the names in it: whether its weights lie right there.
     read: Callable[[str, dict[str, File]], Checkpoint]
     is_shard: Callable[[str], bool] = lambda name: False  # Whether a file is no checkpoint by itself.
-    # Whether it is one tree, as a file is. Otherwise it has a model in each of some files or subfolders,
-    # and its step, its scores and its optimizer lie in files of their own.
-    is_one_tree: bool
+    # Whether it has a model in each of some files or subfolders, with its step, its scores and its optimizer
+    # in files of their own. Otherwise it is one tree, as a file is.
+    has_components: bool
 
 
 def detect_file(file: File, formats: Sequence[FileFormat]) -> FileFormat | None:

@@ -22,7 +22,7 @@ class Block(NamedTuple):
     negated: tuple[bool, bool] | None = None  # torch's lazy sign flips, for the real and imaginary parts.
 
     @property
-    def is_plain(self) -> bool:
+    def is_whole(self) -> bool:
         """Whether it is the whole tensor, with its values as they are stored."""
         return self.origin is None and self.negated is None
 

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from distavg import storage
 from distavg.errors import FormatError
-from distavg.formats import torch_save
+from distavg.formats import inert, torch_save
 from distavg.formats.base import FolderFormat
 from distavg.formats.blocks import Shape, Stored, Tensor, checked_shape
 from distavg.formats.checkpoint import Checkpoint, Extents, Form
@@ -16,9 +16,9 @@ from distavg.formats.contents import Contents, Slot
 from distavg.formats.dtypes import SIZES
 from distavg.formats.footprint import check_tensor_count
 from distavg.formats.headers import Window, parsing, truncated
+from distavg.formats.inert import Node, Path, instance, named
 from distavg.formats.layout import FileLayout, Hole, Layout, RecordText, size_of
-from distavg.formats.pickles import inert, pickler, unpickler
-from distavg.formats.pickles.inert import Node, Path, instance, named
+from distavg.formats.pickles import pickler, unpickler
 from distavg.formats.pickles.pickler import Place
 from distavg.storage import File, manifest
 
@@ -189,39 +189,48 @@ def _insert(tree: Any, path: Path, leaf: Any) -> None:
         tree = tree[key]
 
 
+class _DataFiles:
+    """The `.distcp` files of an output, and for its metadata where each item lies in them."""
+
+    def __init__(self) -> None:
+        self.files: dict[str, FileLayout] = {}
+        self.places: dict[Node, Node] = {}
+        self._file, self._position = "", _FILE_BYTES
+
+    def add(self, key: dict[str, Any], item: FileLayout) -> None:
+        if self._position >= _FILE_BYTES:
+            self._file, self._position = f"__0_{len(self.files)}.distcp", 0
+        self.files.setdefault(self._file, []).extend(item)
+        where = {"relative_path": self._file, "offset": self._position, "length": size_of(item)}
+        info = instance("torch.distributed.checkpoint.filesystem", "_StorageInfo", where)
+        self.places[instance(_MODULE, "MetadataIndex", key)] = info
+        self._position += size_of(item)
+
+
 def _lay_out(output: str, contents: Contents, record: RecordText) -> Layout:
     form = contents.form
     assert isinstance(form, DcpForm)
-    files: dict[str, FileLayout] = {}
-    entries, places, paths = {}, {}, {}
-    position = _FILE_BYTES
+    data, entries, paths = _DataFiles(), {}, {}
     for path, value in _flatten(contents.tree, (), form.leaves if contents.only is None else None):
         name = inert.dotted(path)
         paths[name] = path
         if tensor := inert.as_tensor(value):
             slot = contents.slot(tensor).contiguous()
-            items = dict(_chunks(slot))
-            entries[name] = _tensor_entry(slot, [box for box in items if box])
+            chunks = dict(_chunks(slot))
+            entries[name] = _tensor_entry(slot, list(chunks))
+            for number, ((origin, _), chunk) in enumerate(chunks.items()):
+                data.add({"fqn": name, "index": number, "offset": _as_size(origin)}, chunk)
         else:
-            items = {None: torch_save.file_layout(value, contents.slot)}
             entries[name] = instance(_MODULE, "BytesStorageMetadata", None)
-        for number, (box, item) in enumerate(items.items()):
-            if position >= _FILE_BYTES:
-                file, position = f"__0_{len(files)}.distcp", 0
-            files.setdefault(file, []).extend(item)
-            key = {"fqn": name, "index": None} | (
-                {"index": number, "offset": _as_size(box[0])} if box else {}
-            )
-            where = {"relative_path": file, "offset": position, "length": size_of(item)}
-            info = instance("torch.distributed.checkpoint.filesystem", "_StorageInfo", where)
-            places[instance(_MODULE, "MetadataIndex", key)] = info
-            position += size_of(item)
-    state: dict[str, Any] = {
+            data.add({"fqn": name, "index": None}, torch_save.file_layout(value, contents.slot))
+    state = {
         "state_dict_metadata": entries,
         "planner_data": paths if form.is_nested else None,
+        "storage_data": data.places,
+        "storage_meta": None,
+        "version": "1.0.0",
     }
-    state |= {"storage_data": places, "storage_meta": None, "version": "1.0.0"}
-    return Layout({**files, METADATA: [pickler.dumps(instance(_MODULE, "Metadata", state))]})
+    return Layout({**data.files, METADATA: [pickler.dumps(instance(_MODULE, "Metadata", state))]})
 
 
 def _flatten(value: Any, path: Path, leaves: set[Path] | None) -> Iterator[tuple[Path, Any]]:
@@ -234,7 +243,7 @@ def _flatten(value: Any, path: Path, leaves: set[Path] | None) -> Iterator[tuple
             yield from _flatten(child, (*path, key), leaves)
 
 
-def _chunks(slot: Slot) -> Iterator[tuple[tuple[Shape, Shape] | None, FileLayout]]:
+def _chunks(slot: Slot) -> Iterator[tuple[tuple[Shape, Shape], FileLayout]]:
     """The slot as runs of whole rows, each a torch file of its own."""
     rows = slot.shape[0] if slot.shape else 1
     row_size = slot.size // max(rows, 1)
@@ -264,5 +273,9 @@ def _tensor_entry(slot: Slot, boxes: list[tuple[Shape, Shape]]) -> Node:
 
 
 FORMAT = FolderFormat(
-    name="DCP folder", detect=lambda names: METADATA in names, read=_read, lay_out=_lay_out, is_one_tree=True
+    name="DCP folder",
+    detect=lambda names: METADATA in names,
+    read=_read,
+    lay_out=_lay_out,
+    has_components=False,
 )

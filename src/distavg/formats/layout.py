@@ -14,7 +14,7 @@ from zlib_ng.zlib_ng import crc32
 from distavg.formats.contents import Slot
 from distavg.storage import File
 
-_NO_CRC = "--------"
+_PENDING_CRC = "--------"
 
 
 class Hole:
@@ -68,7 +68,7 @@ class RecordText:
         self._fields, self._is_final = fields, is_final
         self._holes: list[Hole] | None = None
 
-    def cover(self, layout: Layout) -> None:
+    def bind_layout(self, layout: Layout) -> None:
         """Say what it is the record of."""
         if not self._is_final:
             self._holes = layout.holes()
@@ -82,10 +82,10 @@ class RecordText:
 
     def _crc(self) -> str:
         if self._holes is None or any(hole.filled < hole.size for hole in self._holes):
-            return _NO_CRC
+            return _PENDING_CRC
         crcs = [hole.crc for hole in self._holes]
         return f"{crc32(struct.pack(f'<{len(crcs)}I', *crcs)):08x}"
 
 
 def has_crc(record: dict[str, Any]) -> bool:
-    return bool(record.get("crc32", _NO_CRC) != _NO_CRC)
+    return bool(record.get("crc32", _PENDING_CRC) != _PENDING_CRC)

@@ -65,12 +65,12 @@ def output_format(path: str, contents: Contents) -> Format:
 def lay_out(path: str, contents: Contents, record: RecordText) -> Layout:
     """An output as files of bytes and holes. It changes nothing in `contents`."""
     chosen, inherited = output_format(path, contents), _references_format(contents)
-    has_optimizer_files = isinstance(inherited, FolderFormat) and not inherited.is_one_tree
-    if contents.keep_optimizer and has_optimizer_files and chosen is not inherited and chosen.has_envelope:
+    has_optimizer_files = isinstance(inherited, FolderFormat) and inherited.has_components
+    if contents.keep_optimizer and has_optimizer_files and chosen is not inherited:
         raise OutputError("--keep-optimizer copies a folder's optimizer files, so it needs a folder output.")
     with nesting(contents.form.path):
         layout = chosen.lay_out(path, contents, record)
-    record.cover(layout)
+    record.bind_layout(layout)
     if layout.is_folder:
         layout.files[manifest.NAME] = [deferred(lambda: record.text(indent=2).encode() + b"\n")]
     return layout

@@ -2,11 +2,12 @@
 
 import json
 import math
-import re
 from functools import lru_cache
 from typing import Any
 
+from distavg import frameworks
 from distavg.errors import FormatError, OutputError, listing
+from distavg.formats import inert
 from distavg.formats.base import FileFormat
 from distavg.formats.blocks import Block, Shape, Stored, Tensor, checked_shape, row_major
 from distavg.formats.checkpoint import Checkpoint, Extents, Form
@@ -15,12 +16,10 @@ from distavg.formats.dtypes import DTYPES, SIZES
 from distavg.formats.footprint import check_json, check_tensor_count
 from distavg.formats.headers import Window, truncated
 from distavg.formats.layout import Deferred, FileLayout, Hole, Layout, RecordText
-from distavg.formats.pickles import inert
 
 _DTYPES = {dtype.safetensors: name for name, dtype in DTYPES.items() if dtype.safetensors}
 _RECORD = "distavg"
 _HEADER_BYTES = 100_000_000
-_CONTENT_HASH = re.compile(r"(sshs_.*hash|modelspec\.hash.*|.*sha256|.*checksum|(model_)?hash)", re.I)
 
 
 @lru_cache(4096)
@@ -82,7 +81,9 @@ def file_layout(
     }
     if unfit := [name for name, slot in slots.items() if not DTYPES[slot.dtype].safetensors]:
         raise OutputError(f"safetensors has no dtype for {listing(map(repr, unfit))}. Write a .pt file.")
-    kept = {key: value for key, value in (metadata or {}).items() if not _CONTENT_HASH.fullmatch(key)}
+    kept = {
+        key: value for key, value in (metadata or {}).items() if not frameworks.CONTENT_HASH.fullmatch(key)
+    }
     header: dict[str, Any] = dict.fromkeys(slots)
     holes: FileLayout = []
     position = 0

@@ -18,10 +18,8 @@ _CENTRAL = struct.Struct("<4s6H3I5H2I")
 _HAS_DESCRIPTOR, _UTF8 = 0x8, 0x800
 _EPOCH = 0x21  # 1980-01-01: the same job must give the same bytes.
 _MAX32 = 0xFFFFFFFF
-_END64, _END64_MAGIC = (
-    struct.Struct("<32xQ"),
-    b"PK\x06\x06",
-)  # The zip64 end record, up to its count of entries.
+_END64 = struct.Struct("<32xQ")  # The zip64 end record, up to its count of entries.
+_END64_MAGIC = b"PK\x06\x06"
 _OTHER_ENTRIES = 16  # Those that hold no tensor.
 
 Content = bytes | Hole | Deferred
@@ -119,9 +117,8 @@ def file_layout(contents: dict[str, Content]) -> FileLayout:
         unknown = _MAX32 if wide else 0
         flags = _HAS_DESCRIPTOR | _UTF8
         header = _LOCAL.pack(MAGIC, 45, flags, 0, 0, _EPOCH, 0, unknown, unknown, len(encoded), len(extra))
-        checked = (
-            crc32(content) if isinstance(content, bytes) else content
-        )  # So that bytes are not held twice.
+        # What is deferred keeps a CRC and not the bytes, which outputs may then share.
+        checked = crc32(content) if isinstance(content, bytes) else content
         descriptor = Deferred(24 if wide else 16, partial(_descriptor, checked, size))
         items += (header + encoded + extra, content, descriptor)
         entries.append((encoded, checked, size, position))

@@ -6,7 +6,7 @@ The rest of distavg asks this page, which pools them, and names no framework. `b
 import importlib
 import pkgutil
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Container
 from typing import Any
 
 from distavg.frameworks.base import Framework, TensorNames
@@ -49,7 +49,12 @@ class _TensorKind:
         )
 
 
+def is_optimizer_state(keys: Container[object]) -> bool:
+    return any(key in keys for key in OPTIMIZER_KEYS)
+
+
 SECTIONS, OPTIMIZERS = _pooled("sections"), _pooled("optimizers")
+OPTIMIZER_KEYS = _pooled("optimizer_keys")
 ENVELOPE = _pattern("envelope", flags=re.IGNORECASE)
 UNREADABLE = {kind: why for framework in ALL for kind, why in framework.unreadable.items()}
 
@@ -64,10 +69,12 @@ OUTER_WRAPPERS, WRAPPER_STATE = _pooled("outer_wrappers"), _pooled("wrapper_stat
 UNWRAPS = _hooks("unwrap")
 is_counter, is_derived, is_scaled = _TensorKind("counters"), _TensorKind("derived"), _TensorKind("scaled")
 OPTIONAL, PACKED = _pattern("optional"), _pattern("packed")
+PACKED_CONTAINERS = _pooled("packed_containers")
 OPAQUE, VARIANCES = _pooled("opaque"), _pooled("variances")
 RENAMING = [framework.name for framework in ALL if framework.renames_tensors]
 
 ADAPTER_TENSOR, ADAPTER_CONFIGS = _pattern("adapter_tensors"), _pooled("adapter_configs")
+DTYPE_SETTINGS, CONTENT_HASH = _pooled("dtype_settings"), _pattern("content_hashes", flags=re.IGNORECASE)
 VOLATILE_SETTING, UNORDERED_SETTING = _pattern("volatile_settings"), _pattern("unordered_settings")
 
 RANK_IN_PATH = _pattern("rank_prefixes", within=r"{}(?P<rank>\d+)(?=\.|_|/|$)")
@@ -81,7 +88,8 @@ COPY_MARK, NAME_NOISE, SAVE_COUNTER = (
     _pattern("save_counters"),
 )
 
-MANIFESTS = frozenset(_pooled("manifests"))
+MODEL_STEMS, WEIGHT_STEMS = _pooled("model_stems"), _pooled("weight_stems")
+MARKER_FILES = frozenset(_pooled("marker_files"))
 COMPONENT_FOLDER, SKIPPED_FOLDER = _pattern("component_folders"), _pattern("skipped_folders")
 FURTHER_MODEL, WEIGHT_FILE = _pattern("further_models"), _pattern("weight_files")
 SETTINGS_FILE, OPTIMIZER_FILE = _pattern("settings_files"), _pattern("optimizer_files")

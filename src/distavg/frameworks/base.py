@@ -61,6 +61,7 @@ class Framework:
     # The entries of a checkpoint.
     sections: Paths = ()
     optimizers: Paths = ()
+    optimizer_keys: tuple[str, ...] = ()  # Keys that only an optimizer's state has.
     envelope: Patterns = ()  # Keys under which no section is looked for.
     unreadable: Mapping[str, str] = field(default_factory=dict)  # A class or function, and why it is.
 
@@ -82,13 +83,16 @@ class Framework:
     optional: Patterns = ()  # Inputs may differ in having them at all.
     opaque: tuple[str, ...] = ()  # Endings of entries that are one value, whatever they hold.
     variances: tuple[str, ...] = ()  # Endings of tensors that cannot be negative.
+    packed_containers: tuple[str, ...] = ()  # In the names of entries that hold one quantized layer.
     packed: Patterns = ()  # Integer tensors that hold quantized weights.
     scaled: tuple[TensorNames, ...] = ()  # float8 tensors that mean nothing without their scale.
     renames_tensors: bool = False  # Whether its saved names differ from those in the live model.
 
-    # Adapters and configs.
+    # Adapters, configs and metadata.
     adapter_tensors: Patterns = ()
     adapter_configs: tuple[str, ...] = ()  # Files that must agree between the inputs.
+    dtype_settings: tuple[str, ...] = ()  # Keys of a config that name the weights' dtype.
+    content_hashes: Patterns = ()  # Keys of text metadata that would be wrong for other weights.
     volatile_settings: Patterns = ()  # Keys of a config that may differ without a notice.
     unordered_settings: Patterns = ()  # Keys of a config whose lists are sets.
 
@@ -107,7 +111,9 @@ class Framework:
     save_counters: Patterns = ()  # Folders whose number counts saves.
 
     # The members of a checkpoint that is a folder.
-    manifests: tuple[str, ...] = ()  # Files that show a folder to be one checkpoint.
+    model_stems: tuple[str, ...] = ()  # What a loader calls the weight file of a folder's model.
+    weight_stems: tuple[str, ...] = ()  # Further weight files that a loader knows by name.
+    marker_files: tuple[str, ...] = ()  # Files that show a folder to be one checkpoint.
     component_folders: Patterns = ()
     further_models: Patterns = ()  # Numbered files that are no steps, if the folder can be resumed from.
     weight_files: Patterns = ()  # Files that hold weights, though their suffix does not say so.

@@ -7,7 +7,9 @@ FRAMEWORK = Framework(
     precedence=11,
     sections=("unet", "transformer", "unwrapped_model"),
     volatile_settings=("optimization_step",),
-    manifests=("model_index.json",),
+    model_stems=("diffusion_pytorch_model",),
+    weight_stems=("pytorch_lora_weights",),
+    marker_files=("model_index.json",),
     component_folders=(
         r"(unet|vae|transformer|text_encoder|controlnet|unwrapped_model|ema)(_\D+)?",
         ".*_ema",

@@ -16,6 +16,7 @@ FRAMEWORK = Framework(
     steps=("step", "steps", "iteration", "iter", "num_updates"),
     scores=("metrics.*", "scores.*"),
     wrapper_state=("updates", "num_updates", "step", "decay"),
+    content_hashes=(".*sha256", ".*checksum", "(model_)?hash"),
     side_files=(
         r".*\.(ya?ml|jsonl?|txt|lst|list|log|csv|tsv|md|png|jpg|wav|py|sh|out|err|tmp|lock|crc|md5|sha\d*)",
         r"events\.out\..*",

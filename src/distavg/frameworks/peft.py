@@ -5,6 +5,7 @@ from distavg.frameworks.base import Framework
 FRAMEWORK = Framework(
     "PEFT",
     renames_tensors=True,
+    model_stems=("adapter_model",),
     adapter_tensors=(r".*\.lora_.*",),
     adapter_configs=("adapter_config.json",),
     volatile_settings=("inference_mode",),

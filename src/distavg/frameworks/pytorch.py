@@ -16,6 +16,8 @@ def _is_vector_or_mask(name: str, names: Collection[str]) -> bool:
 
 FRAMEWORK = Framework(
     "PyTorch",
+    optimizer_keys=("param_groups",),
+    packed_containers=("_packed_params",),
     unreadable={
         "_load_from_bytes": (
             "is hidden in a pickle of its own, which is unsafe to read. Save it with torch.save"

@@ -2,4 +2,4 @@
 
 from distavg.frameworks.base import Framework
 
-FRAMEWORK = Framework("sentence-transformers", manifests=("modules.json",))
+FRAMEWORK = Framework("sentence-transformers", marker_files=("modules.json",))

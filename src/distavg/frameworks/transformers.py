@@ -15,6 +15,8 @@ def _log(evidence: Evidence) -> Log | None:
 FRAMEWORK = Framework(
     "transformers",
     log=_log,
+    dtype_settings=("dtype", "torch_dtype"),
+    model_stems=("model", "pytorch_model"),
     volatile_settings=(".*_version", "_name_or_path"),
     settings_files=(r"training_args\.(bin|pt|pth|ckpt)",),
     skipped_folders=("runs", "wandb"),

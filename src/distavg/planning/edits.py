@@ -6,8 +6,8 @@ from typing import Any
 
 from distavg.discovery.sections import Section
 from distavg.errors import InputError
+from distavg.formats import inert
 from distavg.formats.checkpoint import Checkpoint
-from distavg.formats.pickles import inert
 from distavg.planning import wrappers
 
 
@@ -28,7 +28,7 @@ def _holders(value: Any) -> list[Any]:
     return [value] if isinstance(value, dict | list) else []
 
 
-def bare(section: Section) -> dict[str, Any]:
+def unwrapped(section: Section) -> dict[str, Any]:
     """A state dict for the plain model."""
     names = wrappers.plain_names(section.values)
     state: dict[str, Any] = OrderedDict()
@@ -65,15 +65,21 @@ def complete(
     for stored, own in trained.items():
         if own in section.tensors and section.tensors[own].stored.shape != stored.shape:
             notify(f"{own!r} has another shape in the base. The inputs' is written.")
-    # What is tied to a trained tensor in the base follows it.
-    followers = {name: trained[t.stored] for name, t in whole.tensors.items() if t.stored in trained} | pairs
+    # For each of the base's names that the inputs supply, theirs. What is tied to such a tensor follows it.
+    supplied = {
+        name: trained[tensor.stored] for name, tensor in whole.tensors.items() if tensor.stored in trained
+    }
+    supplied |= pairs
     first = next(iter(section.values))
-    prefix, completed, added = _prefix(first, wrappers.without_wrappers(first)), {}, {}
-    for name, plain in wrappers.plain_names(whole.values).items():
-        if name in followers:
-            completed[pairs.get(name, prefix + plain)] = section.values[followers[name]]
+    prefix = _prefix(first, wrappers.without_wrappers(first))  # What is added gets the inputs' wrappers.
+    completed, added = {}, {}
+    for base_name, plain in wrappers.plain_names(whole.values).items():
+        name = pairs.get(base_name, prefix + plain)
+        if base_name in supplied:
+            completed[name] = section.values[supplied[base_name]]
         else:
-            completed[prefix + plain], added[prefix + plain] = base.unpack(whole.values[name]), name
+            completed[name] = base.unpack(whole.values[base_name])
+            added[name] = base_name
     section.values = completed | section.values
     everything = section.values | holder
     holder.clear()

@@ -12,28 +12,27 @@ from distavg.discovery.sections import full_name, main_section, require_main
 from distavg.errors import InputError, MismatchError, listing
 from distavg.formats.blocks import Stored
 from distavg.formats.dtypes import DTYPES, FLOATS
+from distavg.frameworks import conventions
 from distavg.options import Options, values
 from distavg.planning import differences, rules, wrappers
 from distavg.planning.differences import Differences, shapes_of
 from distavg.planning.rules import Rule, quantized_error
 
-_NAMES_FOR_BARE = ("model", "state_dict")  # What `--only` may call a bare state dict, if no input says.
 
-
-class Example(NamedTuple):
+class NamedSchema(NamedTuple):
     """A schema, and one checkpoint that has it, to name in messages."""
 
     schema: Schema
     path: str
 
 
-def section_for(only: str, reference: Example, inputs: Collection[Example]) -> str:
+def section_for(only: str, reference: NamedSchema, inputs: Collection[NamedSchema]) -> str:
     """The reference's section that `--only` means."""
     names = reference.schema.sections
     if only in names:
         return only
     mains = {main_section(example.schema.sections) for example in inputs} - {""}
-    if _is_bare(names) and only in (mains or _NAMES_FOR_BARE):
+    if _is_bare(names) and only in (mains or conventions.NAMES_FOR_BARE):
         return ""
     have = "It is a bare state dict" if _is_bare(names) else f"It has {listing(filter(None, names))}"
     raise InputError(f"{reference.path} has no section {only!r}. {have}.")
@@ -62,13 +61,13 @@ class Excludes:
 
 @dataclass
 class Matcher:
-    reference: Example
+    reference: NamedSchema
     is_one_section: bool  # Whether only one was asked for, so that the others do not matter.
     missing: str
     excludes: Excludes
     notify: Callable[[str], None]
 
-    def sections(self, wanted: Collection[str], other: Example) -> dict[str, str | None]:
+    def sections(self, wanted: Collection[str], other: NamedSchema) -> dict[str, str | None]:
         """The other checkpoint's name for each wanted section, or None if it lacks it."""
         ours, theirs = self.reference.schema.sections, other.schema.sections
         if _is_bare(ours) and "" not in theirs:
@@ -94,7 +93,7 @@ class Matcher:
         return names
 
     def tensors(
-        self, section: str, rule_of: Mapping[str, Rule], other: Example, name_there: str
+        self, section: str, rule_of: Mapping[str, Rule], other: NamedSchema, name_there: str
     ) -> dict[str, Stored]:
         """The other checkpoint's tensors under the reference's names."""
         ours, theirs = self.reference.schema.sections[section], other.schema.sections[name_there]
@@ -121,7 +120,7 @@ class Matcher:
         compared: Differences,
         found: dict[str, Stored],
         theirs: dict[str, Stored],
-        other: Example,
+        other: NamedSchema,
     ) -> None:
         used = set(found.values())
         lacking = [name for name in compared.lacking if name not in found]
@@ -134,7 +133,7 @@ class Matcher:
     def _may_differ(self, section: str, name: str) -> bool:
         return self.excludes.match(section, name) or rules.is_optional(name)
 
-    def _lacks(self, without: Example, what: str, owner: Example, advice: str) -> None:
+    def _lacks(self, without: NamedSchema, what: str, owner: NamedSchema, advice: str) -> None:
         if self.missing == "error":
             raise MismatchError(
                 f"{without.path} lacks {what}, which {owner.path} has. {advice}, or pass --missing average "
@@ -147,7 +146,7 @@ class Matcher:
         )
         self.notify(f"{without.path} lacks {what}: {outcome}.")
 
-    def _check_fit(self, section: str, name: str, rule: Rule, theirs: Stored, other: Example) -> None:
+    def _check_fit(self, section: str, name: str, rule: Rule, theirs: Stored, other: NamedSchema) -> None:
         """For a tensor whose shape or dtype differs."""
         if self._may_differ(section, name):
             return

@@ -19,8 +19,8 @@ class TensorPlan(NamedTuple):
     section: str | None  # None: in the envelope.
     rule: Rule
     origin: Origin
-    own: Stored  # In the reference or the base.
-    stored: tuple[Stored | None, ...] = ()  # If it comes from the inputs: in each of the template's schemas.
+    in_origin: Stored  # In the reference, or in the base if it comes from there.
+    in_inputs: tuple[Stored | None, ...] = ()  # If it comes from them: in each of the template's schemas.
 
     @classmethod
     def copied(cls, name: str, tensor: Tensor) -> "TensorPlan":

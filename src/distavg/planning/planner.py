@@ -6,14 +6,14 @@ from typing import Any, NamedTuple
 from distavg.discovery.catalog import Catalog, Schema
 from distavg.formats.checkpoint import Checkpoint
 from distavg.planning import configs, record
-from distavg.planning.matching import Example
+from distavg.planning.matching import NamedSchema
 from distavg.planning.output_plan import OutputPlan, RunPlan, Template
 from distavg.planning.template import Scope, TemplateBuilder
 from distavg.selection.choices import Selection
 from distavg.storage import File
 
 
-class Header(NamedTuple):
+class SourceInfo(NamedTuple):
     """What a rank tells rank 0 about one source."""
 
     schema: Schema
@@ -21,10 +21,10 @@ class Header(NamedTuple):
     configs: dict[str, Any]
 
 
-def read_headers(selection: Selection, sources: Sequence[int], catalog: Catalog) -> dict[int, Header]:
+def read_headers(selection: Selection, sources: Sequence[int], catalog: Catalog) -> dict[int, SourceInfo]:
     indexes = catalog.indexes([selection.sources[source].file for source in sources])
     return {
-        source: Header(index.schema, index.extents.files, index.configs)
+        source: SourceInfo(index.schema, index.extents.files, index.configs)
         for source, index in zip(sources, indexes, strict=True)
     }
 
@@ -34,13 +34,14 @@ def open_references(selection: Selection, catalog: Catalog) -> dict[int, Checkpo
     sources = {choice.reference for choice in selection.choices}
     if selection.base is not None:
         sources.add(selection.base)
+    # The newest first, since the catalog may still have its tree.
     return {source: catalog.open(selection.sources[source].file) for source in sorted(sources, reverse=True)}
 
 
 def plan_run(
-    selection: Selection, headers: list[Header], opened: dict[int, Checkpoint], scope: Scope
+    selection: Selection, headers: list[SourceInfo], opened: dict[int, Checkpoint], scope: Scope
 ) -> RunPlan:
-    """`headers` has one for each source, equal schemas being one object. The `opened` trees are used up."""
+    """`headers` has one for each source, equal schemas being one object. The `opened` trees are edited."""
     numbers: dict[Schema, int] = {}
     schema_of = [numbers.setdefault(header.schema, len(numbers)) for header in headers]
     files = [list(header.files) for header in headers]  # Before planning locates more.
@@ -63,7 +64,7 @@ def plan_run(
 def _template(
     reference: int,
     selection: Selection,
-    headers: list[Header],
+    headers: list[SourceInfo],
     schema_numbers: dict[Schema, int],
     opened: dict[int, Checkpoint],
     scope: Scope,
@@ -78,7 +79,7 @@ def _template(
     )
     # The oldest source that has a schema stands for it.
     examples = {
-        schema_numbers[headers[s].schema]: Example(headers[s].schema, paths[s]) for s in reversed(sources)
+        schema_numbers[headers[s].schema]: NamedSchema(headers[s].schema, paths[s]) for s in reversed(sources)
     }
     builder = TemplateBuilder(
         reference=opened[reference],

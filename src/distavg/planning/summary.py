@@ -10,7 +10,7 @@ from distavg.formats.contents import Slot
 from distavg.planning.output_plan import OutputPlan, RunPlan, Template
 from distavg.planning.rules import Rule
 from distavg.planning.tasks import Task
-from distavg.report import Contribution, EntrySummary, Output, PassedOver, Plan
+from distavg.report import Contribution, EntrySummary, Output, Plan
 from distavg.selection.choices import Source
 
 
@@ -23,7 +23,7 @@ def of_run(plan: RunPlan, outputs: list[Output], tasks: list[Task], more_notices
         notices.append(f"The inputs' dtypes differ: {listing(sorted(mixed))}.")
     return Plan(
         outputs=outputs,
-        passed_over=[PassedOver(redact(other.path), other.reason) for other in plan.selection.passed_over],
+        passed_over=[other.redacted() for other in plan.selection.passed_over],
         notices=list(dict.fromkeys(map(redact, notices))),
         bytes_to_read=_bytes_to_read(tasks, plan.schema_of),
         bytes_to_write=bytes_to_write(outputs),
@@ -69,9 +69,8 @@ def bytes_to_write(outputs: list[Output]) -> int:
 
 
 def _bytes_to_read(tasks: list[Task], schema_of: list[int]) -> int:
-    readers: dict[
-        object, Counter[int]
-    ] = {}  # For each set of rows, how many sources of each schema it reads.
+    # For each set of rows, how many sources of each schema it reads.
+    readers: dict[object, Counter[int]] = {}
     total = 0
     for task in tasks:
         rows = task.recipe.rows

@@ -23,7 +23,7 @@ class Row:
     coefficients: dict[int, float]
 
     def __post_init__(self) -> None:
-        self.keeper = next(reversed(self.coefficients))
+        self.verbatim_source = next(reversed(self.coefficients))
         self.sums_to_one = methods.sums_to_one(self.coefficients.values())
 
 
@@ -47,7 +47,7 @@ class Task(NamedTuple):
     recipe: Recipe
 
 
-class Work(NamedTuple):
+class TaskList(NamedTuple):
     """What every rank gets."""
 
     tasks: list[Task]
@@ -65,7 +65,7 @@ class _Wanted:
     rows: tuple[Row, ...]
 
 
-def make_work(plan: RunPlan, outputs: Sequence[tuple[OutputPlan, Sequence[Slot]]]) -> Work:
+def make_tasks(plan: RunPlan, outputs: Sequence[tuple[OutputPlan, Sequence[Slot]]]) -> TaskList:
     """One list of tasks that has each output's slots in that output's order, and shares what it can.
 
     Rows number the outputs as they are given here.
@@ -79,12 +79,15 @@ def make_work(plan: RunPlan, outputs: Sequence[tuple[OutputPlan, Sequence[Slot]]
     for wanted in merged:
         name, slot = wanted.plan.name, wanted.slot
         dtypes = frozenset([stored.dtype for stored in wanted.stored.values()])
-        key = (wanted.plan.rule, wanted.rows, dtypes, slot.dtype, _variance_ending(name))
-        recipe = recipes.get(key) or recipes.setdefault(key, _recipe(*key, accumulate))
+        variance = _variance_ending(name)
+        key = (wanted.plan.rule, wanted.rows, dtypes, slot.dtype, variance)
+        if key not in recipes:
+            recipes[key] = _recipe(wanted, dtypes, variance, accumulate)
+        recipe = recipes[key]
         tasks.append(
             Task(name, slot.shape, slot.strides, slot.size // SIZES[recipe.write], wanted.stored, recipe)
         )
-    return Work(tasks, plan.schema_of)
+    return TaskList(tasks, plan.schema_of)
 
 
 def _variance_ending(name: str) -> str | None:
@@ -93,15 +96,9 @@ def _variance_ending(name: str) -> str | None:
     return str(next(filter(name.endswith, frameworks.VARIANCES)))
 
 
-def _recipe(
-    rule: Rule,
-    rows: tuple[Row, ...],
-    dtypes: frozenset[str],
-    write: str,
-    variance: str | None,
-    accumulate: str,
-) -> Recipe:
-    reads, write = {scalar(dtype) for dtype in dtypes}, scalar(write)
+def _recipe(wanted: _Wanted, dtypes: frozenset[str], variance: str | None, accumulate: str) -> Recipe:
+    rule, rows = wanted.plan.rule, wanted.rows
+    reads, write = {scalar(dtype) for dtype in dtypes}, scalar(wanted.slot.dtype)
     wide = "float64" if "float64" in reads else accumulate
     if reads != {write}:
         rule = Rule.AVERAGE  # A cast is the average of one.
@@ -113,27 +110,26 @@ def _recipe(
 
 def _wanted_by(number: int, output: OutputPlan, slots: Sequence[Slot], run: RunPlan) -> list[_Wanted]:
     coefficients, template = output.choice.coefficients, output.template
-    source_of = {"reference": output.choice.reference, "base": run.selection.base or 0}
-    # By origin for a copy, and otherwise by the schemas that have the tensor.
-    rows: dict[object, tuple[Row, ...]] = {
-        origin: (Row(number, {one: 1.0}),) for origin, one in source_of.items()
-    }
+    copied_from = {"reference": output.choice.reference, "base": run.selection.base}
+    copy_rows: dict[int, tuple[Row, ...]] = {}  # By source.
+    sum_rows: dict[tuple[int, ...], tuple[Row, ...]] = {}  # By the schemas that have the tensor.
     wanted = []
     for slot in slots:
         plan = template.plan_of(slot)
-        source = source_of.get(plan.origin)
+        source = copied_from.get(plan.origin)
         if source is None:
             stored = {
-                schema: found for schema, found in zip(template.schemas, plan.stored, strict=True) if found
+                schema: found for schema, found in zip(template.schemas, plan.in_inputs, strict=True) if found
             }
-            kind: object = tuple(stored)
-            if kind not in rows:
+            if (schemas := tuple(stored)) not in sum_rows:
                 present = {s: value for s, value in coefficients.items() if run.schema_of[s] in stored}
-                rows[kind] = (Row(number, _renormalized(present, coefficients, plan.name)),)
+                sum_rows[schemas] = (Row(number, _renormalized(present, coefficients, plan.name)),)
+            rows = sum_rows[schemas]
         else:
-            stored, kind = {run.schema_of[source]: plan.own}, plan.origin
+            stored = {run.schema_of[source]: plan.in_origin}
+            rows = copy_rows.get(source) or copy_rows.setdefault(source, (Row(number, {source: 1.0}),))
         key = (plan.name, plan.rule, source, slot.dtype, slot.shape, slot.strides)
-        wanted.append(_Wanted(key, plan, slot, stored, rows[kind]))
+        wanted.append(_Wanted(key, plan, slot, stored, rows))
     return wanted
 
 

@@ -1,5 +1,6 @@
 """Turn the reference's tree into the output's, and say for each of its tensors where it comes from."""
 
+import contextlib
 import enum
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
@@ -16,15 +17,15 @@ from distavg.discovery.sections import (
     require_main,
 )
 from distavg.errors import InputError, listing
+from distavg.formats import inert
 from distavg.formats.blocks import Stored, Tensor, byte_size
 from distavg.formats.checkpoint import Checkpoint
 from distavg.formats.contents import Contents, Slot
 from distavg.formats.dtypes import SUMMABLE
 from distavg.formats.headers import nesting
-from distavg.formats.pickles import inert
 from distavg.options import Options, declared_sections, values
 from distavg.planning import edits, rules, wrappers
-from distavg.planning.matching import Example, Excludes, Matcher, section_for
+from distavg.planning.matching import Excludes, Matcher, NamedSchema, section_for
 from distavg.planning.output_plan import LeftOut, Template, TensorPlan
 from distavg.planning.rules import Rule
 
@@ -37,13 +38,17 @@ class Scope(enum.Enum):
     PART = enum.auto()  # It is a part of a larger job, whose options may name what these sources lack.
 
 
+class _TieConflict(Exception):
+    """The reference has one object under two names, where another input has two tensors."""
+
+
 @dataclass(kw_only=True)
 class TemplateBuilder:
     """It edits the tree of `reference`, which must be freshly opened, and is used once."""
 
     reference: Checkpoint
     schema: Schema  # The reference's.
-    inputs: dict[int, Example]  # By the number of their schema.
+    inputs: dict[int, NamedSchema]  # By the number of their schema.
     base: Checkpoint | None
     options: Options
     notify: Callable[[str], None]
@@ -65,7 +70,7 @@ class TemplateBuilder:
         with nesting(self.reference.path):
             unpack = self.reference.unpack
             wrapped = {name: unpack(section.values) for name, section in sections.items()}
-            flat = wrapped if only is None else {only: edits.bare(sections[only])}
+            flat = wrapped if only is None else {only: edits.unwrapped(sections[only])}
             tree = unpack(self.reference.tree) if only is None else flat[only]
             self._add_envelope(tree, structure.optimizers)
             sizes = [_left_out(name, value) for name, value in left_out.items()]
@@ -94,8 +99,8 @@ class TemplateBuilder:
         )
 
     @property
-    def _own(self) -> Example:
-        return Example(self.schema, self.reference.path)
+    def _own(self) -> NamedSchema:
+        return NamedSchema(self.schema, self.reference.path)
 
     def _only(self, scope: Scope) -> str | None:
         """The one section that is written, if it is only one."""
@@ -105,42 +110,51 @@ class TemplateBuilder:
             require_main(self.schema.sections, self.reference.path) if scope is Scope.MAIN_SECTION else None
         )
 
-    def _add(self, tensor: Tensor, plan: TensorPlan, is_castable: bool, tie: Hashable) -> bool:
-        """Tensors with an equal `tie` share the first one's slot and plan. False if this one has another."""
+    def _add(self, tensor: Tensor, plan: TensorPlan, is_castable: bool) -> None:
+        """Tensors that are stored at one place, in every checkpoint that they come from, share a slot."""
+        tie = (plan.section is None, plan.origin, plan.rule, plan.in_origin, plan.in_inputs)
         slot = self._tied.get(tie)
         if slot is None:
             slot = self._tied[tie] = Slot.like(tensor, is_castable).cast(self.options["dtype"])
             self._plans.setdefault(tensor, plan)
-        return self._slots.setdefault(tensor, slot) is slot
+        if self._slots.setdefault(tensor, slot) is not slot:
+            raise _TieConflict
 
     def _match_inputs(self, only: str | None, excludes: Excludes) -> tuple[Structure, dict[str, Section]]:
-        """If the reference has one object where another input has two, it is tried again unshared."""
         matcher = Matcher(self._own, only is not None, self.options["missing"], excludes, self.notify)
-        for unshare in (False, True):
-            self._slots, self._plans, self._tied = {}, {}, {}
-            structure = find_structure(self.reference, declared_sections(self.options), unshare)
-            sections = {name: section for name, section in structure.sections.items() if only in (None, name)}
-            names_in_inputs = [matcher.sections(sections, example) for example in self.inputs.values()]
-            if all(self._add_section(section, names_in_inputs, matcher) for section in sections.values()):
-                return structure, sections
+        with contextlib.suppress(_TieConflict):
+            return self._add_sections(only, matcher, unshare=False)
+        self._slots, self._plans, self._tied = {}, {}, {}
+        with contextlib.suppress(_TieConflict):
+            return self._add_sections(only, matcher, unshare=True)
         raise InputError(f"{self.reference.path} ties tensors that other inputs keep apart, inside objects.")
+
+    def _add_sections(
+        self, only: str | None, matcher: Matcher, unshare: bool
+    ) -> tuple[Structure, dict[str, Section]]:
+        """Returns all that the reference has, and the sections that are written."""
+        structure = find_structure(self.reference, declared_sections(self.options), unshare)
+        sections = {name: section for name, section in structure.sections.items() if only in (None, name)}
+        names_in_inputs = [matcher.sections(sections, other) for other in self.inputs.values()]
+        for section in sections.values():
+            self._add_section(section, names_in_inputs, matcher)
+        return structure, sections
 
     def _add_section(
         self, section: Section, names_in_inputs: list[dict[str, str | None]], matcher: Matcher
-    ) -> bool:
-        """False if one object would need two plans."""
+    ) -> None:
         ours = self.schema.sections[section.name]
         rule_of = self._rules(section, ours, matcher.excludes)
         found: list[dict[str, Stored]] = []
-        for example, names in zip(self.inputs.values(), names_in_inputs, strict=True):
+        for other, names in zip(self.inputs.values(), names_in_inputs, strict=True):
             name_there = names[section.name]
             found.append(
-                {} if name_there is None else matcher.tensors(section.name, rule_of, example, name_there)
+                {} if name_there is None else matcher.tensors(section.name, rule_of, other, name_there)
             )
         for name, tensor in section.tensors.items():
             own, rule = tensor.stored, rule_of[name]
             stored = () if rule is Rule.COPY else tuple([tensors.get(name) for tensors in found])
-            if rule is Rule.WATCH and any(other and other.dtype != own.dtype for other in stored):
+            if rule is Rule.WATCH and any(theirs and theirs.dtype != own.dtype for theirs in stored):
                 self.notify(f"The dtype of {name!r} differs; the reference's tensor is kept.")
                 rule, stored = Rule.COPY, ()
             is_castable = name not in section.packed and rules.is_castable(name, ours, rule)
@@ -152,9 +166,7 @@ class TemplateBuilder:
                 own,
                 stored,
             )
-            if not self._add(tensor, plan, is_castable, tie=(own, stored, rule)):
-                return False
-        return True
+            self._add(tensor, plan, is_castable)
 
     def _rules(self, section: Section, ours: dict[str, Stored], excludes: Excludes) -> dict[str, Rule]:
         rule_of = {name: rules.rule_for(name, ours) for name in ours} | dict.fromkeys(
@@ -205,7 +217,7 @@ class TemplateBuilder:
                     plan = TensorPlan(
                         full_name(section.name, name), section.name, Rule.COPY, "base", tensor.stored
                     )
-                    self._add(tensor, plan, is_castable, tie=(tensor.stored, "base"))
+                    self._add(tensor, plan, is_castable)
 
     def _add_envelope(self, tree: Any, optimizers: list[Optimizer]) -> None:
         """A tensor there that is tied to one of a section follows it, unless that one is cast."""
@@ -214,7 +226,7 @@ class TemplateBuilder:
             return
         self.reference.locate(tensor for _, tensor in others)
         in_sections = {
-            plan.own: self._slots[first] for first, plan in self._plans.items() if plan.origin != "base"
+            plan.in_origin: self._slots[first] for first, plan in self._plans.items() if plan.origin != "base"
         }
         unaveraged = []
         for path, tensor in others:
@@ -223,9 +235,7 @@ class TemplateBuilder:
                 self._slots[tensor] = slot
                 continue
             name = inert.dotted(path)
-            self._add(
-                tensor, TensorPlan.copied(name, tensor), is_castable=False, tie=(tensor.stored, "envelope")
-            )
+            self._add(tensor, TensorPlan.copied(name, tensor), is_castable=False)
             is_optimizers = any(path[: len(optimizer.path)] == optimizer.path for optimizer in optimizers)
             if tensor.stored.dtype in SUMMABLE and tensor.stored.shape and not is_optimizers:
                 unaveraged.append(repr(name))

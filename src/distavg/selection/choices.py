@@ -35,7 +35,7 @@ class Selection:
     passed_over: list[PassedOver] = field(default_factory=list)
     notices: list[str] = field(default_factory=list)
     protected: list[File] = field(default_factory=list)  # What no output may replace.
-    runs: list[File] = field(default_factory=list)  # The folders that were searched.
+    run_folders: list[File] = field(default_factory=list)  # The folders that were searched.
 
     def add_base(self, base: File) -> None:
         self.base = len(self.sources)
@@ -45,7 +45,8 @@ class Selection:
     def slices(self, ranks: int) -> list[list[int]]:
         """Each rank's sources: disjoint, and as even as can be.
 
-        Rank 0 writes, so it gets each source whose bytes may go out as they are.
+        Rank 0 writes, so it gets each source whose bytes may go out as they are: the references, and the
+        last source of each output (see `Row.verbatim_source`).
         """
         kept = {choice.reference for choice in self.choices}
         kept |= {next(reversed(choice.coefficients)) for choice in self.choices}

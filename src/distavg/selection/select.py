@@ -46,7 +46,7 @@ def select(found: Found, variants: list[Variant], options: Options) -> Selection
         passed_over=found.passed_over + not_chosen,
         notices=notices,
         protected=list(found.protected),
-        runs=found.runs,
+        run_folders=found.run_folders,
     )
     if options["base"]:
         selection.add_base(storage.stat(paths.clean(options["base"])))

@@ -1,5 +1,6 @@
 """What the engine fills, and what a job knows about it."""
 
+import enum
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Protocol
@@ -21,6 +22,12 @@ class Sink(Protocol):
     def abort(self) -> None: ...
 
 
+class Action(enum.Enum):
+    WRITE = enum.auto()
+    COMPARE = enum.auto()  # The sink writes nothing. If the run succeeds, the output was already done.
+    SKIP = enum.auto()  # The output is already done, and the sink is never opened.
+
+
 @dataclass(frozen=True)
 class Target:
     """Where one output goes."""
@@ -28,6 +35,5 @@ class Target:
     path: str
     sink: Sink
     has_envelope: bool = True
-    already_done: bool = False  # Then the sink is never opened.
-    is_compared: bool = False  # The sink only compares. If the run succeeds, the output was already done.
+    action: Action = Action.WRITE
     notices: list[str] = field(default_factory=list)

@@ -26,14 +26,14 @@ class FileSink:
         self._is_complete = False
 
     def open(self, tick: Callable[[], None] = lambda: None) -> None:
-        self._stream = self._play(tick)
+        self._stream = self._write_files(tick)
         next(self._stream, None)
 
     def write(self, data: memoryview) -> None:
         with contextlib.suppress(StopIteration):
             self._stream.send(data)
 
-    def _play(self, tick: Callable[[], None]) -> Generator[None, memoryview, None]:
+    def _write_files(self, tick: Callable[[], None]) -> Generator[None, memoryview, None]:
         """Write all that can be written, and pause whenever a hole needs more bytes."""
         draft, pending = self._draft, memoryview(b"")
         with contextlib.closing(_Spool()) as spool:

@@ -26,7 +26,7 @@ def check_place(path: str, selection: Selection) -> File | None:
     if existing.is_stream:
         raise OutputError(f"{path} is a device or a pipe. An output is a file or a folder.")
     _check_not_read(existing, selection.protected)
-    if _is_training_checkpoint(existing, selection.runs):
+    if _is_training_checkpoint(existing, selection.run_folders):
         raise _never_replaced(path)
     return existing
 

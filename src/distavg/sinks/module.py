@@ -6,10 +6,10 @@ import torch
 
 from distavg import frameworks
 from distavg.errors import MismatchError, listing
+from distavg.formats import inert
 from distavg.formats.blocks import Shape
 from distavg.formats.contents import Contents, Slot
 from distavg.formats.dtypes import FLOATS
-from distavg.formats.pickles import inert
 from distavg.planning import differences, rules, wrappers
 from distavg.sinks.objects import build_objects
 from distavg.sinks.tensors import TensorSink

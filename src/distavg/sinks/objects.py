@@ -46,6 +46,11 @@ def _allocate(size: int) -> torch.Tensor:
     return torch.frombuffer(aligned(size), dtype=torch.uint8)  # Huge pages fill several times as fast.
 
 
+def check_buildable(contents: Contents) -> None:
+    """Refuse a tree that has an object which may not be built."""
+    build_objects(contents.tree, contents)
+
+
 def build_objects(tree: Any, contents: Contents) -> tuple[Any, dict[Slot, torch.Tensor]]:
     """The objects, and for each slot the bytes that its tensors are views of. Those are yet to be filled."""
     keys: dict[Slot, str] = {}

@@ -1,6 +1,7 @@
 """Lay each output out as files, and decide on one that exists: already done, replaced or refused."""
 
 from dataclasses import replace
+from typing import Any
 
 from distavg import storage
 from distavg.errors import OutputError, listing
@@ -9,7 +10,7 @@ from distavg.formats.layout import Layout, RecordText, has_crc
 from distavg.planning.output_plan import OutputPlan, RunPlan
 from distavg.selection.choices import Selection
 from distavg.sinks import comparison, guard
-from distavg.sinks.base import Target
+from distavg.sinks.base import Action, Target
 from distavg.sinks.files import FileSink
 from distavg.storage import File, manifest, paths
 
@@ -39,14 +40,14 @@ def _file_target(
     )
     try:
         if existing and not may_replace:
-            target = _keeping(existing, target, layout, output)
+            target = _verify_existing(existing, target, layout, output)
         elif existing and existing.is_folder:
             manifest.own_files(path, layout.files)  # Refuses a folder that has files of the user's.
     except OutputError as refusal:
         if not is_dry_run:
             raise
         target.notices.append(f"The run would be refused: {refusal}")
-    if target.is_compared and is_dry_run:
+    if target.action is Action.COMPARE and is_dry_run:
         target.notices.append(
             f"{path} exists, and may be this average. The run would only compute it to compare."
         )
@@ -69,27 +70,38 @@ def _is_unfinished(output: File) -> bool:
     return paths.is_url(output.path) and not storage.children(output.path)
 
 
-def _keeping(existing: File, target: Target, layout: Layout, output: OutputPlan) -> Target:
+def _verify_existing(existing: File, target: Target, layout: Layout, output: OutputPlan) -> Target:
     """Without --force, an output that exists must turn out to be this very average."""
-    path, earlier, record = target.path, guard.record_of(existing) or {}, output.record
-    gained = manifest.sort_out(path, layout.files)[1] if existing.is_folder and earlier else []
-    is_same_job = all(earlier.get(field) == record[field] for field in ("checkpoints", "options"))
-    # Other weights in the folder may be what a loader takes.
-    if is_same_job and not any(registry.detect_folder([paths.name(name)]) for name in gained):
-        if gained:
-            target.notices.append(f"{path} has gained {listing(gained)}, which distavg did not write.")
-        if record["digest"] is None or earlier.get("digest") != record["digest"] or not has_crc(earlier):
-            # Only the sum itself can show whether the inputs are still the same.
-            as_it_was = registry.lay_out(path, output.contents, RecordText(earlier, is_final=True))
-            known = manifest.read(path) if existing.is_folder else None
-            if set(as_it_was.files) == ({*known.files, manifest.NAME} if known else {""}):
-                draft = comparison.Comparison(path, _in_the_way(path, "is not this average, byte for byte"))
-                return replace(target, sink=FileSink(as_it_was, draft), is_compared=True)
-        elif comparison.is_intact(path, layout):
-            return replace(target, already_done=True)
+    path, earlier = target.path, guard.record_of(existing) or {}
+    is_same_job = all(earlier.get(field) == output.record[field] for field in ("checkpoints", "options"))
+    if is_same_job and not (existing.is_folder and _has_other_files(target, layout)):
+        has_same_inputs = (
+            output.record["digest"] is not None and earlier.get("digest") == output.record["digest"]
+        )
+        if not (has_same_inputs and has_crc(earlier)):  # Then only the sum itself can tell.
+            return _comparing(target, output, earlier)
+        if comparison.is_intact(path, layout):
+            return replace(target, action=Action.SKIP)
     if existing.is_folder:
         manifest.own_files(path, layout.files)  # Where --force would not help, say so.
     raise _in_the_way(path, "is not this average")
+
+
+def _has_other_files(target: Target, layout: Layout) -> bool:
+    """Whether other files were written than would be now, or it has gained weights that a loader takes."""
+    known = manifest.read(target.path)
+    _, gained = manifest.sort_out(target.path, layout.files)
+    if known is None or {*known.files, manifest.NAME} != set(layout.files):
+        return True
+    if gained:
+        target.notices.append(f"{target.path} has gained {listing(gained)}, which distavg did not write.")
+    return any(registry.detect_folder([paths.name(name)]) for name in gained)
+
+
+def _comparing(target: Target, output: OutputPlan, earlier_record: dict[str, Any]) -> Target:
+    layout = registry.lay_out(target.path, output.contents, RecordText(earlier_record, is_final=True))
+    draft = comparison.Comparison(target.path, _in_the_way(target.path, "is not this average, byte for byte"))
+    return replace(target, sink=FileSink(layout, draft), action=Action.COMPARE)
 
 
 def _in_the_way(path: str, why: str) -> OutputError:

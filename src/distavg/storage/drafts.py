@@ -48,17 +48,17 @@ class _Exclusive:
 
     def _create(self) -> Draft:
         if not paths.is_url(self._path):
-            return staging.Draft(self._path, self._replace)
+            return staging.LocalDraft(self._path, self._replace)
         from distavg.storage import uploads  # Importing fsspec takes as long as a small job.
 
-        return uploads.Draft(self._path, self._replace)
+        return uploads.UploadDraft(self._path, self._replace)
 
     def start(self, name: str, size: int) -> None:
         with self._step() as draft:
             draft.start(name, size)
 
     def write(self, data: Buffer) -> None:
-        with self._lock:  # Not a `_step`, which would be slow for the many records of a zip.
+        with self._lock:  # Not a `_step`, which would be slow for the many entries of a zip.
             if self._is_aborted or self._draft is None:
                 raise OutputError(f"{self._path} was given up.")
             self._draft.write(data)

@@ -21,7 +21,7 @@ _AT_FDCWD, _RENAME_EXCHANGE = -100, 2  # From Linux's headers.
 _ACL = "system.posix_acl_access"
 
 
-class Draft:
+class LocalDraft:
     """In the hidden folder, `new` is the output, and `lock` tells a live run from a killed one."""
 
     def __init__(self, path: str, replace: bool) -> None:

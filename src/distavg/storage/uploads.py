@@ -16,7 +16,7 @@ from distavg.storage.connections import connect
 from distavg.storage.stores import Upload
 
 
-class Draft:
+class UploadDraft:
     def __init__(self, url: str, replace: bool) -> None:
         self._url, self._replace = url, replace
         self._connection = connect(url)

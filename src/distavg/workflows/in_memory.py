@@ -7,9 +7,10 @@ import torch
 from distavg.errors import DistavgError, UsageError
 from distavg.options import SWEEPS, Inputs, ModelOptions, Options, PathLike, resolve, values
 from distavg.planning.template import Scope
-from distavg.run import make_job, start
+from distavg.run import schedule, start
 from distavg.sinks.base import Target
 from distavg.sinks.module import ModuleSink
+from distavg.sinks.objects import check_buildable
 from distavg.sinks.targets import file_targets
 from distavg.sinks.tensors import CheckpointSink
 
@@ -26,13 +27,11 @@ def average_checkpoints(
     if not output_path:
         return _to_memory(checkpoint_paths, options)
     with start(_for_one_result(options)) as run:
-        plan = run.plan_alone(run.select(checkpoint_paths, output_path))
+        plan = run.plan_alone(run.find_and_select(checkpoint_paths, output_path))
         (target,) = file_targets(plan)
         if target.has_envelope:
-            CheckpointSink(
-                plan.outputs[0].contents
-            )  # What cannot be returned is refused before anything is saved.
-        run.fill(plan.selection, make_job(plan, [target]))
+            check_buildable(plan.outputs[0].contents)  # Before anything is saved.
+        run.fill(plan.selection, schedule(plan, [target]))
     # Reading it back costs one more input, and the caller gets exactly what was saved.
     sections = [] if run.options["only"] else run.options["section"]
     return _to_memory([target.path], {"keep_optimizer": True, "section": sections})
@@ -43,16 +42,15 @@ def load_average(
 ) -> Module:
     """Average one section, by default the main one, straight into `model`'s own tensors."""
     with start(_for_one_result({**options, "only": only})) as run:
-        plan = run.plan_alone(run.select(inputs, None), Scope.MAIN_SECTION)
+        plan = run.plan_alone(run.find_and_select(inputs, None), Scope.MAIN_SECTION)
         sink = ModuleSink(plan.outputs[0].contents, model)
         try:
-            run.fill(plan.selection, make_job(plan, [Target("the model", sink)]))
+            run.fill(plan.selection, schedule(plan, [Target("the model", sink)]))
         except DistavgError as error:
             if not sink.has_written:
                 raise
-            raise type(error)(
-                f"{error} The model is partly overwritten: load other weights before you use it."
-            ) from None
+            warning = "The model is partly overwritten: load other weights before you use it."
+            raise error.reworded(lambda text: f"{text} {warning}") from None
     return model
 
 
@@ -64,9 +62,9 @@ def read_weights(inputs: Inputs, only: str | None = None) -> dict[str, Any]:
 
 def _to_memory(inputs: Inputs, options: Options, scope: Scope = Scope.ALL) -> Any:
     with start(_for_one_result(options)) as run:
-        plan = run.plan_alone(run.select(inputs, None), scope)
+        plan = run.plan_alone(run.find_and_select(inputs, None), scope)
         sink = CheckpointSink(plan.outputs[0].contents)
-        run.fill(plan.selection, make_job(plan, [Target("memory", sink)]))
+        run.fill(plan.selection, schedule(plan, [Target("memory", sink)]))
     return sink.value
 
 

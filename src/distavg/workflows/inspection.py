@@ -10,13 +10,13 @@ from distavg.discovery.catalog import Catalog, Schema
 from distavg.discovery.inputs import find_checkpoints
 from distavg.discovery.sections import find_structure, full_name, main_section
 from distavg.errors import InputError, listing, redact
+from distavg.formats import inert
 from distavg.formats.blocks import Stored
 from distavg.formats.dtypes import SUMMABLE
-from distavg.formats.pickles import inert
 from distavg.options import Inputs, Options, resolve
 from distavg.planning import differences, record
 from distavg.planning.differences import shapes_of
-from distavg.planning.tasks import make_work
+from distavg.planning.tasks import make_tasks
 from distavg.report import PassedOver
 from distavg.run import Run
 from distavg.selection import order
@@ -99,7 +99,7 @@ def inspect(inputs: Inputs, **given: "Unpack[Options]") -> Inspection:
         ],
         record=record.parse(checkpoint.record),
         checkpoints=list(rows.values()),
-        passed_over=[PassedOver(redact(other.path), other.reason) for other in found.passed_over],
+        passed_over=[other.redacted() for other in found.passed_over],
         notices=notices,
     )
 
@@ -185,9 +185,9 @@ def _measure_distances(
             inert.as_tensor(value) for values in contents.sections.values() for value in values.values()
         )
         slots = dict.fromkeys(contents.slot(tensor) for tensor in tensors if tensor)
-        work = make_work(plan, [(plan.outputs[0], list(slots))])
-        sampler = sample.Sampler(work.tasks)
-        sampler.read_alone(run.readers(selection, work, plan.extents))
+        task_list = make_tasks(plan, [(plan.outputs[0], list(slots))])
+        sampler = sample.Sampler(task_list.tasks)
+        sampler.read_alone(run.readers(selection, task_list, plan.extents))
     except InputError as error:
         return [f"These cannot be averaged: {error}"]
     distances = sample.distances(sampler.samples, choice.reference)

@@ -9,5 +9,5 @@ FORMAT = FolderFormat(
     read=reading.read,
     lay_out=writing.lay_out,
     is_shard=lambda name: form.SHARD.fullmatch(name) is not None,
-    is_one_tree=False,
+    has_components=True,
 )

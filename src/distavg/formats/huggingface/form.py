@@ -5,6 +5,7 @@ import re
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+from distavg import frameworks
 from distavg.formats import safetensors, torch_save
 from distavg.formats.checkpoint import Form
 from distavg.storage import File
@@ -12,13 +13,13 @@ from distavg.storage import File
 NAME = "Hugging Face folder"
 WEIGHT_FORMATS = (torch_save.ZIP, torch_save.LEGACY, safetensors.FORMAT)
 STANDARD_WEIGHTS = re.compile(
-    r"(model|pytorch_model|adapter_model|diffusion_pytorch_model|pytorch_lora_weights)"
+    f"({'|'.join(frameworks.MODEL_STEMS + frameworks.WEIGHT_STEMS)})"
     r"(\.([a-z_]+|[a-z]{2}\d\d?))?\.(safetensors|bin)(\.index(\.\w+)?\.json)?"
 )
 SHARD = re.compile(r".*-\d{5}-of-\d{5}(\.\w+)+")
 
 
-class Index(NamedTuple):
+class ShardIndex(NamedTuple):
     """The file that lists a component's shards."""
 
     name: str
@@ -31,7 +32,7 @@ class Component:
     """One model of a folder."""
 
     files: dict[str, Form]  # Its weight files, by their names in the folder.
-    index: Index | None
+    index: ShardIndex | None
 
     @property
     def folder(self) -> str:

@@ -6,7 +6,7 @@ import re
 
 from distavg import frameworks, storage
 from distavg.errors import FormatError, listing
-from distavg.formats import base
+from distavg.formats import base, inert
 from distavg.formats.checkpoint import Checkpoint, Extents
 from distavg.formats.headers import parsing, read_json
 from distavg.formats.huggingface.form import (
@@ -16,16 +16,16 @@ from distavg.formats.huggingface.form import (
     WEIGHT_FORMATS,
     Component,
     FolderForm,
-    Index,
+    ShardIndex,
 )
 from distavg.formats.huggingface.members import CONFIGS, Members
-from distavg.formats.pickles import inert
 from distavg.storage import File, manifest, paths
 
 _INDEX = re.compile(r"(.+)\.(safetensors|bin)\.index(\.\w+)?\.json")
-_OWN_WEIGHTS = re.compile(r"(.+)\.(safetensors|bin|pt|pth|pth\.tar|ckpt)")
+_SUFFIXES = {re.escape(suffix) for known in WEIGHT_FORMATS for suffix in known.suffixes}
+_OWN_WEIGHTS = re.compile(rf"(.+)({'|'.join(_SUFFIXES)})")
 _FOREIGN_WEIGHTS = re.compile(r".*\.(h5|msgpack|onnx|onnx_data|gguf|ot|tflite|npz|pb|mlmodel|distcp|pkl)")
-_STANDARD_STEM = re.compile(r"(model|pytorch_model|adapter_model|diffusion_pytorch_model)(?=$|\.)")
+_STANDARD_STEM = re.compile(rf"({'|'.join(frameworks.MODEL_STEMS)})(?=$|\.)")
 _SIDE_FILE_BYTES = 256 << 20
 
 
@@ -60,13 +60,13 @@ def read(path: str, top: dict[str, File]) -> Checkpoint:
 
 
 def _refuse_dangling_components(files: dict[str, File]) -> None:
-    """A link that leads nowhere may have been a folder. It was a needed one if a manifest names it."""
+    """A link that leads nowhere may have been a folder. It was a needed one if a marker file names it."""
     dangling = [name for name, file in files.items() if file.is_dangling]
-    for manifest_name in frameworks.MANIFESTS & files.keys() if dangling else ():
-        text = storage.read_text(files[manifest_name])
+    for marker in frameworks.MARKER_FILES & files.keys() if dangling else ():
+        text = storage.read_text(files[marker])
         for name in dangling:
             if json.dumps(name) in text:
-                raise FormatError(f"{files[name].path} is a dangling link, and {manifest_name} lists it.")
+                raise FormatError(f"{files[name].path} is a dangling link, and {marker} lists it.")
 
 
 def _sort_members(files: dict[str, File], form: FolderForm) -> dict[str, list[str]]:
@@ -125,7 +125,7 @@ def _add_single_file(checkpoint: Checkpoint, form: FolderForm, component: str, n
         form.left_out.append(name)
         return
     single = base.read_file(file, WEIGHT_FORMATS, checkpoint.extents)
-    if "param_groups" in (inert.as_dict(single.tree) or ()):
+    if frameworks.is_optimizer_state(inert.as_dict(single.tree) or ()):
         form.optimizer_files[name] = file
     else:
         form.components[component] = Component({name: single.form}, None)
@@ -154,5 +154,5 @@ def _add_shards(
             raise FormatError(f"{form.path}: {index_name} lists {min(lost)!r}, but its shard lacks it.")
     form.left_out = [name for name in form.left_out if name not in shards]
     forms = {name: shard.form for name, shard in shards.items()}
-    form.components[component] = Component(forms, Index(index_name, fields, shard_of))
+    form.components[component] = Component(forms, ShardIndex(index_name, fields, shard_of))
     checkpoint.trees[component] = tree

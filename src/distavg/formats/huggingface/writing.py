@@ -9,7 +9,7 @@ from distavg.errors import listing
 from distavg.formats import base, safetensors, torch_save
 from distavg.formats.checkpoint import Form
 from distavg.formats.contents import Contents
-from distavg.formats.huggingface.form import WEIGHT_FORMATS, Component, FolderForm, Index
+from distavg.formats.huggingface.form import WEIGHT_FORMATS, Component, FolderForm, ShardIndex
 from distavg.formats.layout import FileLayout, Hole, Layout, RecordText
 from distavg.storage import File
 
@@ -81,7 +81,7 @@ def _with_dtype(config: Any, dtype: str) -> Any:
     if not isinstance(config, dict):
         return config
     return {
-        key: dtype if key in ("dtype", "torch_dtype") and value else _with_dtype(value, dtype)
+        key: dtype if key in frameworks.DTYPE_SETTINGS and value else _with_dtype(value, dtype)
         for key, value in config.items()
     }
 
@@ -104,7 +104,7 @@ def _weight_file(tree: Any, like: Form, contents: Contents, layout: Layout) -> F
     return safetensors.file_layout(tree, contents, like.metadata)
 
 
-def _index_file(index: Index, trees: dict[str, Any], weights: dict[str, FileLayout]) -> FileLayout:
+def _index_file(index: ShardIndex, trees: dict[str, Any], weights: dict[str, FileLayout]) -> FileLayout:
     weight_map = {name: posixpath.basename(shard) for shard, tree in trees.items() for name in tree}
     total = sum(item.size for items in weights.values() for item in items if isinstance(item, Hole))
     stated = index.fields.get("metadata")

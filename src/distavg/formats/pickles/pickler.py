@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 from distavg.formats.blocks import Shape, Tensor
 from distavg.formats.contents import Slot
 from distavg.formats.dtypes import DTYPES, SIZES
-from distavg.formats.pickles.inert import FROM_TYPE, Global, LongText, Node, Storage, named
+from distavg.formats.inert import FROM_TYPE, Global, LongText, Node, Storage, named
 
 _INERT = (Tensor, Node, Global, LongText)
 _NUMBERS = frozenset((float, int, bool, type(None)))

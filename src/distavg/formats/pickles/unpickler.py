@@ -11,8 +11,8 @@ from typing import Any
 from distavg import limits
 from distavg.formats.blocks import Block, Shape, Stored, Tensor, checked_shape, span
 from distavg.formats.dtypes import DTYPES, SIZES
+from distavg.formats.inert import FROM_TYPE, Global, LongText, Node, Storage, named
 from distavg.formats.pickles import opcodes
-from distavg.formats.pickles.inert import FROM_TYPE, Global, LongText, Node, Storage, named
 
 # Given a storage's key and its size in bytes, the extent that holds it.
 Locate = Callable[[str, int], int]

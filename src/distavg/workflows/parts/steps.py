@@ -15,13 +15,14 @@ from distavg.options import Options, PathLike, resolve
 from distavg.planning import record
 from distavg.planning.template import Scope
 from distavg.report import Contribution, Plan, Report
-from distavg.run import Progress, Run, lay_out_files, make_job, start
+from distavg.run import Progress, Run, schedule, start
 from distavg.selection.choices import Choice, Selection, Source
 from distavg.sinks import comparison, guard
-from distavg.sinks.base import Target
+from distavg.sinks.base import Action, Target
 from distavg.sinks.files import FileSink
+from distavg.sinks.targets import file_targets
 from distavg.storage import File, paths
-from distavg.workflows.parts.plan_file import PlanFile
+from distavg.workflows.parts.split_file import SplitFile
 
 
 @dataclass(frozen=True)
@@ -39,12 +40,12 @@ def split(inputs: Sequence[str], output: PathLike | None, parts: int, given: Opt
             "Parts cannot do --missing average: a part's share would differ from tensor to tensor."
         )
     run = Run.for_headers(options)
-    selection = run.select(inputs, output)
+    selection = run.find_and_select(inputs, output)
     _refuse_what_parts_cannot_do(selection)
     plan = run.plan_alone(selection)
-    job = lay_out_files(plan)
+    job = schedule(plan, file_targets(plan))
     (target,), summary = job.targets, job.summary
-    if target.is_compared:
+    if target.action is Action.COMPARE:
         raise OutputError(
             f"{target.path} exists, and is not known to be this average. "
             "Pass --force to replace it, or choose another -o."
@@ -60,22 +61,22 @@ def split(inputs: Sequence[str], output: PathLike | None, parts: int, given: Opt
         "inputs": [redact(paths.absolute(paths.clean(given))) for given in inputs],
         "record": plan.outputs[0].record,
         "sections": [name for name in plan.outputs[0].contents.sections if name],
-        "runs": [paths.absolute(folder.path) for folder in selection.runs],
+        "runs": [paths.absolute(folder.path) for folder in selection.run_folders],
         "sources": [_describe(source, selection, run.catalog) for source in range(len(selection.sources))],
         "slices": _slices(len(selection.choices[0].coefficients), parts),
     }
-    plan_file = PlanFile.of(fields, options)
-    if target.already_done:
-        return Split(plan_file.folder, None, summary)
-    guard.check_apart(plan_file.folder, selection.protected)
-    replaces_another = plan_file.save()
-    pending = [index for index in plan_file.parts if not plan_file.has_part(index)]
+    split_file = SplitFile.of(fields, options)
+    if target.action is Action.SKIP:
+        return Split(split_file.folder, None, summary)
+    guard.check_apart(split_file.folder, selection.protected)
+    replaces_another = split_file.save()
+    pending = [index for index in split_file.parts if not split_file.has_part(index)]
     if replaces_another:
-        kept = len(plan_file.parts) - len(pending)
-        notice = f"This plan replaces a different one in {plan_file.folder}. "
+        kept = len(split_file.parts) - len(pending)
+        notice = f"This plan replaces a different one in {split_file.folder}. "
         notice += f"Finished parts that still fit: {kept}."
         summary = replace(summary, notices=[*summary.notices, notice])
-    return Split(plan_file.folder, pending, summary)
+    return Split(split_file.folder, pending, summary)
 
 
 def _refuse_what_parts_cannot_do(selection: Selection) -> None:
@@ -110,24 +111,28 @@ def _slices(sources: int, parts: int) -> list[list[int]]:
 
 
 def run_part(folder: PathLike, index: int, progress: Progress | None = None) -> Report:
-    plan_file = PlanFile.load(folder)
-    if index not in plan_file.parts:
-        raise UsageError(f"This plan has the parts 0 to {plan_file.parts[-1]}, and no part {index}.")
+    split_file = SplitFile.load(folder)
+    if index not in split_file.parts:
+        raise UsageError(f"This plan has the parts 0 to {split_file.parts[-1]}, and no part {index}.")
     # The merge does the rest. It may be only the real reference that has what --exclude and --section name.
-    options = plan_file.options(base=None, dtype=None, keep_optimizer=False)
-    path, share = plan_file.part_path(index), plan_file.share(index)
-    coefficients = {k: source["coefficient"] / share for k, source in enumerate(plan_file.sources_of(index))}
-    sources = [plan_file.unchanged_source(number) for number in plan_file.fields["slices"][index]]
+    options = split_file.options(base=None, dtype=None, keep_optimizer=False)
+    path, share = split_file.part_path(index), split_file.share(index)
+    coefficients = {k: source["coefficient"] / share for k, source in enumerate(split_file.sources_of(index))}
+    sources = [split_file.unchanged_source(number) for number in split_file.fields["slices"][index]]
     selection = Selection(sources, [Choice(path, options, coefficients, reference=len(sources) - 1)])
     with start(options) as run:
         plan = run.plan_alone(selection, Scope.PART)
         contents = _as_part(plan.outputs[0].contents, options["accumulate"])
-        noted = RecordText(plan_file.part_record(index), is_final=True)
-        is_done = plan_file.has_part(index) and comparison.is_intact(
+        noted = RecordText(split_file.part_record(index), is_final=True)
+        is_done = split_file.has_part(index) and comparison.is_intact(
             path, registry.lay_out(path, contents, noted)
         )
         sink = FileSink(registry.lay_out(path, contents, noted), storage.draft(path, replace=True))
-        return run.fill(selection, make_job(plan, [Target(path, sink, already_done=is_done)]), progress)
+        return run.fill(
+            selection,
+            schedule(plan, [Target(path, sink, action=Action.SKIP if is_done else Action.WRITE)]),
+            progress,
+        )
 
 
 def _as_part(contents: Contents, accumulate: str) -> Contents:
@@ -142,54 +147,54 @@ def _as_part(contents: Contents, accumulate: str) -> Contents:
 
 def merge(folder: PathLike, progress: Progress | None = None, force: bool = False) -> Report:
     """Write the output, and then remove the parts and the plan."""
-    plan_file = PlanFile.load(folder)
-    if problems := list(plan_file.problems()):
+    split_file = SplitFile.load(folder)
+    if problems := list(split_file.problems()):
         raise InputError(
-            f"The parts in {plan_file.folder} cannot be merged: {listing(problems)}. Run those parts again."
+            f"The parts in {split_file.folder} cannot be merged: {listing(problems)}. Run those parts again."
         )
     try:
-        report = _sum_parts(plan_file, force, progress)
+        report = _sum_parts(split_file, force, progress)
     except InputError as error:
-        if isinstance(error, ChecksumError) and error.path in map(plan_file.part_path, plan_file.parts):
+        if isinstance(error, ChecksumError) and error.path in map(split_file.part_path, split_file.parts):
             storage.remove(error.path)  # Or `split` would go on counting it as done.
             raise FormatError(f"{error.path} was damaged, and is removed. Run that part again.") from None
-        raise type(error)(_naming_sources(str(error), plan_file)) from None
-    plan_file.remove()
+        raise error.reworded(lambda text: _naming_sources(text, split_file)) from None
+    split_file.remove()
     checkpoints = [
         Contribution(source["path"], source["step"], None, None, source["coefficient"])
-        for index in plan_file.parts
-        for source in plan_file.sources_of(index)
+        for index in split_file.parts
+        for source in split_file.sources_of(index)
     ]
     return replace(
         report,
         outputs=[replace(report.outputs[0], checkpoints=checkpoints)],
-        notices=[_naming_sources(notice, plan_file) for notice in report.notices],
+        notices=[_naming_sources(notice, split_file) for notice in report.notices],
     )
 
 
-def _sum_parts(plan_file: PlanFile, force: bool, progress: Progress | None) -> Report:
-    fields = plan_file.fields
-    options = plan_file.options(section=fields["sections"], force=force or fields["run"]["force"])
-    parts = [Source(storage.stat(plan_file.part_path(index))) for index in plan_file.parts]
-    shares = {index: plan_file.share(index) for index in plan_file.parts}
+def _sum_parts(split_file: SplitFile, force: bool, progress: Progress | None) -> Report:
+    fields = split_file.fields
+    options = split_file.options(section=fields["sections"], force=force or fields["run"]["force"])
+    parts = [Source(storage.stat(split_file.part_path(index))) for index in split_file.parts]
+    shares = {index: split_file.share(index) for index in split_file.parts}
     reference = fields["slices"][-1][-1]
     selection = Selection(
-        [*parts, plan_file.unchanged_source(reference)],
+        [*parts, split_file.unchanged_source(reference)],
         [Choice(fields["output"], options, shares, reference=len(parts))],
         protected=[file for source in fields["sources"] if (file := storage.look(source["path"]))],
-        runs=[File(path, 0, "", 0) for path in fields["runs"]],
+        run_folders=[File(path, 0, "", 0) for path in fields["runs"]],
     )
     if options["base"]:
-        selection.add_base(plan_file.unchanged_source(reference + 1).file)
+        selection.add_base(split_file.unchanged_source(reference + 1).file)
     with start(options) as run:
         plan = run.plan_alone(selection)
         plan = replace(plan, outputs=[replace(plan.outputs[0], record=fields["record"])])
-        return run.fill(selection, lay_out_files(plan), progress)
+        return run.fill(selection, run.lay_out(plan), progress)
 
 
-def _naming_sources(text: str, plan_file: PlanFile) -> str:
+def _naming_sources(text: str, split_file: SplitFile) -> str:
     """What is said of a part is about the user's checkpoints."""
-    for index in plan_file.parts:
-        sources = listing([source["path"] for source in plan_file.sources_of(index)], 3)
-        text = text.replace(plan_file.part_path(index), f"part {index} (of {sources})")
+    for index in split_file.parts:
+        sources = listing([source["path"] for source in split_file.sources_of(index)], 3)
+        text = text.replace(split_file.part_path(index), f"part {index} (of {sources})")
     return text

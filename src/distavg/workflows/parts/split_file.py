@@ -24,12 +24,12 @@ _OURS = re.compile(r"plan\.json|part-\d+\.pt")
 
 
 @dataclass(frozen=True)
-class PlanFile:
+class SplitFile:
     folder: str
     fields: dict[str, Any]
 
     @classmethod
-    def of(cls, described: dict[str, Any], options: Options) -> "PlanFile":
+    def of(cls, described: dict[str, Any], options: Options) -> "SplitFile":
         run = RunOptions.__annotations__
         fields = {
             "version": VERSION,
@@ -40,7 +40,7 @@ class PlanFile:
         return cls(fields["output"] + ".parts", fields)
 
     @classmethod
-    def load(cls, folder: PathLike) -> "PlanFile":
+    def load(cls, folder: PathLike) -> "SplitFile":
         path = paths.clean(folder)
         if (fields := _read(path)) is None:
             raise InputError(f"{path} holds no plan. `distavg split` writes one, and the merge removes it.")

@@ -1,4 +1,4 @@
-"""Pickled objects as plain data: what would be called, with what, and nothing imported or run."""
+"""The tree that every format gives: dicts, lists, tensors, and objects as plain data that is never run."""
 
 import copyreg
 import itertools
