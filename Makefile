@@ -1,15 +1,18 @@
-# Every target sets up what it needs in .venv.
+# Every target sets up what it needs in .venv, but test-frameworks in .venv-frameworks.
 PYTHON ?= python3
 TORCH ?= torch==2.13.0
 BIN := .venv/bin
 
-.PHONY: test test-slow test-slurm test-gpu lint demo bench
+.PHONY: test test-slow test-slurm test-gpu test-frameworks lint demo bench
 
 test: .venv/dev
 	$(BIN)/pytest --numprocesses 2
 
 test-slow test-slurm test-gpu: test-%: .venv/dev
 	$(BIN)/pytest -m $*
+
+test-frameworks: .venv-frameworks/ready
+	.venv-frameworks/bin/pytest tests/libraries
 
 lint: .venv/dev
 	$(BIN)/ruff check .
@@ -38,4 +41,12 @@ bench: .venv/dev
 	$(BIN)/pip install --quiet --editable '.[s3]'
 	$(BIN)/pip install --quiet "boto3==$$($(BIN)/python -c 'import botocore; print(botocore.__version__)')"
 	$(BIN)/pip install --quiet --editable '.[dev]'
+	touch $@
+
+# torch is named again so that pip picks a torchvision for it, and does not replace it.
+.venv-frameworks/ready: pyproject.toml $(wildcard tests/libraries/requirements*.txt)
+	test -x $(@D)/bin/python || $(PYTHON) -m venv $(@D)
+	$(@D)/bin/pip install --quiet '$(TORCH)'
+	$(@D)/bin/pip install --quiet '$(TORCH)' --editable . --requirement tests/libraries/requirements.txt
+	$(@D)/bin/pip install --quiet --no-deps --requirement tests/libraries/requirements-no-deps.txt
 	touch $@
