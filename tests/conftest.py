@@ -1,7 +1,9 @@
 import os
 import runpy
+import signal
 import subprocess
 import sys
+import tarfile
 import uuid
 from pathlib import Path
 from types import SimpleNamespace
@@ -23,6 +25,8 @@ os.environ |= {
     "AWS_EC2_METADATA_DISABLED": "true",
     "HF_HUB_DISABLE_TELEMETRY": "1",
 }
+# A shell's background job ignores Ctrl-C, and so would every command that the tests start.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 def pytest_runtest_setup(item):
@@ -64,6 +68,15 @@ def small_pieces(monkeypatch):
 @pytest.fixture(scope="session")
 def repository():
     return Path(__file__).parent.parent
+
+
+@pytest.fixture(scope="session")
+def real_runs(repository, tmp_path_factory):
+    """Tiny runs that the real libraries wrote: `run/`, the weights by their own loaders, and truth.json."""
+    folder = tmp_path_factory.mktemp("real")
+    with tarfile.open(repository / "tests" / "frameworks" / "real-runs.tar.xz") as archive:
+        archive.extractall(folder, filter="data")
+    return folder / "real-runs"
 
 
 @pytest.fixture(scope="session")

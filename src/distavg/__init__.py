@@ -3,6 +3,7 @@
 TYPE_CHECKING = False  # Not typing's: until the command handles Ctrl-C, any import is time for a traceback.
 
 __all__ = [
+    "Advice",
     "DistavgError",
     "FormatError",
     "InputError",
@@ -10,6 +11,7 @@ __all__ = [
     "MismatchError",
     "MissingFileError",
     "NoInputsError",
+    "Notice",
     "Options",
     "OutputError",
     "Plan",
@@ -31,12 +33,14 @@ if TYPE_CHECKING:
     from distavg import kaldi, nn
     from distavg.api import average, plan
     from distavg.errors import (
+        Advice,
         DistavgError,
         FormatError,
         InputError,
         MismatchError,
         MissingFileError,
         NoInputsError,
+        Notice,
         OutputError,
         RankError,
         UsageError,
@@ -50,7 +54,7 @@ else:
     # Imported on first use, so that `--help` and a dry run never pay for torch.
     _HOMES = {
         "api": ("average", "plan"),
-        "errors": tuple(name for name in __all__ if name.endswith("Error")),
+        "errors": ("Advice", "Notice", *(name for name in __all__ if name.endswith("Error"))),
         "workflows.inspection": ("Inspection", "inspect"),
         "workflows.in_memory": ("average_checkpoints", "load_average"),
         "options": ("Options",),

@@ -2,7 +2,9 @@
 
 import copy
 import re
+import shlex
 from collections.abc import Callable, Iterable
+from typing import Any, NamedTuple
 
 _USER_INFO = re.compile(r"(?<=://)(?:[^/@\s:]*:(?!\d+/)[^@\s]*@|[^/\s]*@(?<!://@))")
 _QUERY = re.compile(r"(https?://[^?\s]*)\?[^\s'\"]*[^\s'\":,.)]")
@@ -35,12 +37,38 @@ def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 
+def spelled(option: str) -> str:
+    return "--" + option.replace("_", "-")
+
+
+class Advice(NamedTuple):
+    """One way out of an error: the same call with these changes. Its text is what to type."""
+
+    inputs: tuple[str, ...]  # In place of all that were given. Empty: they stay.
+    options: dict[str, Any]  # To set, as in Python.
+
+    @classmethod
+    def give(cls, *inputs: str) -> "Advice":
+        return cls(inputs, {})
+
+    @classmethod
+    def use(cls, **options: Any) -> "Advice":
+        return cls((), options)
+
+    def __str__(self) -> str:
+        words = list(self.inputs)
+        for name, value in self.options.items():
+            words += [spelled(name)] if value is True else [spelled(name), str(value)]
+        return shlex.join(words)
+
+
 class DistavgError(Exception):
     """The base of every error that distavg raises on purpose. Its text is a line, and one for each item."""
 
-    def __init__(self, message: str, items: Iterable[str] = ()) -> None:
+    def __init__(self, message: str, items: Iterable[str] = (), *, advice: Iterable[Advice] = ()) -> None:
         super().__init__(printable(redact(message)))
         self.items = [printable(redact(item)) for item in items]
+        self.advice = list(advice)
 
     def __str__(self) -> str:
         return "\n  ".join([self.args[0], *self.items])
@@ -90,3 +118,7 @@ class OutputError(DistavgError):
 
 class RankError(DistavgError):
     """A rank died, or the run stopped making progress."""
+
+
+class Notice(UserWarning):
+    """What a report's `notices` would have, from a call that returns no report."""

@@ -5,12 +5,13 @@ import os
 from collections.abc import Mapping, Sequence
 from typing import Annotated, Any, Literal, NamedTuple, TypedDict, cast, get_args, get_origin
 
-from distavg.errors import UsageError
+from distavg.errors import UsageError, spelled
 
 PathLike = str | os.PathLike[str]
 Inputs = PathLike | Sequence[PathLike]
 Counts = int | str | Sequence[int]
 Numbers = float | str | Sequence[float]
+Scores = Mapping[Any, float | Mapping[str, float]]  # By path: one score, or several by name.
 OutputDType = Literal["float64", "float32", "float16", "bfloat16", "float8_e4m3fn", "float8_e5m2"]
 
 
@@ -53,7 +54,7 @@ class SelectionOptions(TypedDict, total=False):
 
     order: Annotated[
         Literal["step", "listed", "mtime"] | None,
-        Flag("What oldest means. Default: by step if all differ, else as listed."),
+        Flag("What oldest means. Default: by step, and as listed if none has one."),
     ]
     min_step: Annotated[int | None, Flag("From this step on.", int, "N")]
     max_step: Annotated[int | None, Flag("Up to this step.", int, "N")]
@@ -63,8 +64,19 @@ class SelectionOptions(TypedDict, total=False):
     last: Annotated[Counts | None, Flag("The newest N.", int, "N[,N...]", many="commas", minimum=1)]
     best: Annotated[Counts | None, Flag("The best N by --metric.", int, "N[,N...]", many="commas", minimum=1)]
     metric: Annotated[str | None, Flag("The score that --best ranks by.", str, "NAME")]
-    mode: Annotated[Literal["min", "max"] | None, Flag("Which end is best. Default: from the metric's name.")]
+    mode: Annotated[
+        Literal["min", "max"] | None,
+        Flag("Which end is best. Default: as the run recorded, or from the name."),
+    ]
+    scores: Annotated[
+        PathLike | Scores | None,
+        Flag("Scores by checkpoint, step or epoch: CSV, JSON lines or JSON.", str, "FILE"),
+    ]
     allow_fewer: Annotated[bool, Flag("Accept fewer than N checkpoints.", bool, default=False)]
+    reference: Annotated[
+        PathLike | None,
+        Flag("The selected one that gives the output its form. Default: the last.", str, "PATH"),
+    ]
 
 
 class MethodOptions(TypedDict, total=False):
@@ -109,7 +121,9 @@ class ModelOptions(ContentOptions, SelectionOptions, MethodOptions, RunOptions, 
 class Options(ModelOptions, total=False):
     """The command's options, with underscores."""
 
-    only: Annotated[str | None, Flag("Write this section alone, as a bare state dict.", str, "SECTION")]
+    only: Annotated[
+        str | None, Flag("Write this section, or a part of one, as a bare state dict.", str, "SECTION")
+    ]
 
 
 def _choices(hint: Any) -> tuple[str, ...]:
@@ -132,10 +146,6 @@ _METHODS_OF = {
 }
 
 
-def spelled(name: str) -> str:
-    return "--" + name.replace("_", "-")
-
-
 def resolve(given: Mapping[str, Any]) -> Options:
     """Check options and fill in the defaults. One that takes many values becomes a list of texts."""
     if unknown := given.keys() - FLAGS.keys():
@@ -154,7 +164,7 @@ def resolve(given: Mapping[str, Any]) -> Options:
         if not 1e-6 <= float(width) <= _WIDEST_PROFILE:
             raise UsageError(f"--sigma-rel lies above 0 and below 0.2887, not at {width}.")
     for name in ("best", "mode"):
-        if options[name] and not options["metric"]:
+        if options[name] and not (options["metric"] or options["scores"]):
             raise UsageError(f"{spelled(name)} needs --metric NAME. `distavg inspect` shows the scores.")
     if options["only"] and options["keep_optimizer"]:
         raise UsageError("--only writes a bare state dict, which has no place for --keep-optimizer's state.")
@@ -168,15 +178,23 @@ def values(options: Options, name: str) -> list[str]:
     return cast(dict[str, list[str]], options)[name]
 
 
-def declared_sections(options: Options) -> list[str]:
+class Declared(NamedTuple):
     """The entries that the user has said are sections."""
-    return [*values(options, "section"), *filter(None, [options["only"]])]
+
+    sections: Sequence[str] = ()
+    only: str | None = None  # One of them. It may also be the start of some names in a section.
+
+
+def declared_sections(options: Options) -> Declared:
+    return Declared([*values(options, "section"), *filter(None, [options["only"]])], options["only"])
 
 
 def _checked(name: str, value: Any) -> Any:
     flag = FLAGS[name]
     if value is None:
         return [] if flag.many else flag.default
+    if name == "scores" and isinstance(value, Mapping):
+        return {os.fspath(path): _scores_of(path, scores) for path, scores in value.items()}
     if not flag.many:
         return _parsed(name, value)
     value = value.tolist() if hasattr(value, "tolist") else value  # An array or a tensor.
@@ -186,6 +204,15 @@ def _checked(name: str, value: Any) -> Any:
     for text in texts:
         _parsed(name, text)
     return texts
+
+
+def _scores_of(path: PathLike, scores: Any) -> float | dict[str, float]:
+    try:
+        if isinstance(scores, Mapping):
+            return {str(name): float(score) for name, score in scores.items()}
+        return float(scores)
+    except (TypeError, ValueError):
+        raise UsageError(f"The score of {os.fspath(path)} must be a number, not {scores!r}.") from None
 
 
 def _parsed(name: str, value: Any) -> Any:

@@ -1,6 +1,6 @@
 """What `plan` and `average` return. `--json` prints the same fields."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal
 
 from distavg.errors import redact
@@ -8,6 +8,8 @@ from distavg.errors import redact
 # Reasons for passing a checkpoint over that more than one stage knows.
 NOT_CHOSEN = "not chosen"
 DANGLING = "a dangling link"
+# The one notice that nearly every training run gets.
+NO_OPTIMIZER = "Optimizer state was left out. To resume training from the average, pass --keep-optimizer."
 
 
 @dataclass(frozen=True)
@@ -23,12 +25,14 @@ class Contribution:
 
 @dataclass(frozen=True)
 class EntrySummary:
-    """What happens to one entry of the reference, or to some of its tensors."""
+    """What happens to one entry or member of the reference, or to some of its tensors."""
 
     entry: str
     action: Literal["averaged", "copied", "left out"]
     tensors: int
     bytes: int
+    reason: str = ""  # Why it is not averaged, where its name does not show that.
+    names: list[str] = field(default_factory=list)  # Of a section's tensors that are copied: the first few.
 
 
 @dataclass(frozen=True)
@@ -48,6 +52,7 @@ class Output:
     entries: list[EntrySummary]
     bytes: int
     already_done: bool
+    metric: str | None = None  # What the checkpoints' scores are of.
 
 
 @dataclass(frozen=True)

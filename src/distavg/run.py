@@ -77,7 +77,7 @@ class Run:
 
         def decide() -> Selection:
             variants = sweeps.expand(output, self.options)
-            found = find_checkpoints(inputs, self.catalog)
+            found = find_checkpoints(inputs, self.catalog, self.options)
             return select(found, variants, self.options)
 
         return self.comm.broadcast(self.comm.on_rank_0(decide))
@@ -173,9 +173,10 @@ def _summarize(output: OutputPlan, target: Target, selection: Selection) -> Outp
         path=redact(target.path),
         checkpoints=summary.contributions(output, selection.sources),
         reference=redact(selection.sources[output.choice.reference].file.path),
-        entries=summary.entries(output.template, target.sink.slots, target.has_envelope),
+        entries=summary.entries(output.template, target.sink.slots, target.has_envelope) + target.members,
         bytes=target.sink.size,
         already_done=target.action is Action.SKIP,
+        metric=selection.metric,
     )
 
 

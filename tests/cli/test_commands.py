@@ -41,7 +41,7 @@ def test_the_summary_and_the_exit_statuses(save_run):
     assert (done.returncode, done.stdout) == (0, "averaged.pt\n")
     for words in ("Averaged 3 checkpoints", "averaged: model (", "left out: optimizer", "CRCs verified all"):
         assert words in done.stderr
-    assert "CRCs verified none" in command(save({"w": t(1)}, "a.safetensors")).stderr
+    assert "CRC" not in command(save({"w": t(1)}, "a.safetensors")).stderr
     for arguments in (
         [],
         ["run", "--lats", "2"],

@@ -4,14 +4,10 @@ import os
 from pathlib import Path
 
 import pytest
-from helpers import averaged, command, load, save, t
+from helpers import averaged, chosen, command, load, save, t
 
 import distavg
 from distavg import InputError
-
-
-def chosen(inputs, **options):
-    return [os.path.basename(each.path) for each in distavg.plan(inputs, **options).outputs[0].checkpoints]
 
 
 def make(*names, folder="run"):
@@ -64,9 +60,9 @@ def test_all_missing_files_are_named_at_once():
 
 
 def test_a_file_that_is_listed_twice_points_to_coefficients():
-    os.symlink(make("a.pt")[0], "link.pt")
+    make("a.pt")
     with pytest.raises(InputError, match=r"listed twice.*--weights"):
-        distavg.plan(["run/a.pt", "link.pt"])
+        distavg.plan(["run/a.pt", "./run/a.pt"])
 
 
 @pytest.mark.parametrize(
@@ -131,8 +127,8 @@ def test_a_run_folder_passes_over_what_is_not_of_its_series():
     plan = distavg.plan("run")
     assert chosen("run") == ["1.pt", "2.pt"]
     assert {os.path.basename(each.path): each.reason for each in plan.passed_over} == {
-        "last.pt": "unnumbered",
-        "init.pt": "unnumbered",
+        "last.pt": "unnumbered, with no step",
+        "init.pt": "unnumbered, with no step",
         "final.pt": "a dangling link",
         "avg_5.pt": "an earlier average",
         "3.pt": "an earlier average",
@@ -210,7 +206,6 @@ def test_a_run_with_weights_in_its_root_is_a_run(run, member):
         (["model_1_acc_93.pt", "model_2_acc_80.pt"], [1, 2]),
         (["model_1_of_300.pt", "model_2_of_300.pt"], [1, 2]),
         (["run_2_900.pt", "run_2_1000.pt"], [900, 1000]),
-        (["step_100/resnet50.pt", "step_200/resnet50.pt"], [100, 200]),
         (["step_1_reward_-2.5.pt", "step_2_reward_-0.5.pt", "step_3_reward_4.0.pt"], [1, 2, 3]),
         (["seed1_step100.pt", "seed2_step100.pt"], [100, 100]),
         (["model-v1.pt", "model-v2.pt"], [None, None]),
@@ -226,7 +221,7 @@ def test_the_number_that_varies_is_the_step(names, steps):
 @pytest.mark.parametrize(
     ("names", "given", "message"),
     [
-        (["consolidated.00.pth", "consolidated.01.pth"], "run", "one rank's shard"),
+        (["consolidated.00.pth", "consolidated.01.pth"], "run/consolidated.00.pth", "one rank's shard"),
         (["a_tp_rank0.pt", "a_tp_rank1.pt"], "run/a_tp_rank0.pt", "one rank's shard"),
         (
             ["iter_1/mp_rank_00/model.pt", "iter_1/mp_rank_01/model.pt"],
@@ -238,7 +233,6 @@ def test_the_number_that_varies_is_the_step(names, steps):
             "run",
             "named for one step",
         ),
-        (["step_1/model.pt", "step_1/ema.pt"], "run/step_1", "several models"),
     ],
 )
 def test_files_that_are_no_series_of_whole_models_are_refused(names, given, message):

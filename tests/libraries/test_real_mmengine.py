@@ -1,5 +1,7 @@
 """Training by iterations with EMAHook. A new best score also writes a regular checkpoint."""
 
+import uuid
+
 import pytest
 import torch
 from mmengine.evaluator import BaseMetric
@@ -62,6 +64,7 @@ def write(run, raw=False):
         },
         custom_hooks=[ema, Recorder()],
         log_processor={"by_epoch": False},
+        experiment_name=uuid.uuid4().hex,  # Two runners of one name and second would share a log.
     ).train()
     best = max(saves, key=lambda save: save.score)
     best.twins.append(folder / f"best_mIoU_iter_{best.step}.pth")

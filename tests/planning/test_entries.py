@@ -450,8 +450,11 @@ def test_base_leaves_another_model_alone(save_run):
     assert result == {"model": {"a.weight": t(2), "b.weight": t(7)}, "disc": {"d.weight": t(2)}}
 
 
-def test_a_section_matches_its_nested_self_and_nothing_else(save_run):
-    run = save_run([{"app": {"model": {"w": t(1)}}}, {"model": {"w": t(3)}}, {"model_ema": {"w": t(5)}}])
-    assert averaged(run[:2]) == {"model": {"w": t(2)}}
+def test_of_several_sections_each_matches_its_nested_self_and_nothing_else(save_run):
+    def two(first, second, value):
+        return {first: {"a.w": t(value)}, second: {"a.w": t(10 * value)}}
+
+    run = save_run([{"app": two("model", "ema", 1)}, two("model", "ema", 3), two("model_ema", "net", 5)])
+    assert averaged(run[:2]) == two("model", "ema", 2)
     with pytest.raises(MismatchError, match="none of the sections"):
         distavg.plan(run, missing="average")

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 import torch
 import torch.distributed.checkpoint as dcp
-from helpers import Net, files_under, load, save, save_folders, t, train
+from helpers import Net, files_under, load, pack, save, save_folders, t, train
 
 import distavg
 from distavg.formats import registry
@@ -57,7 +57,23 @@ def bin_folders():
     return "run"
 
 
+def member_folders():
+    for each in train(2):
+        save(each, f"run/step_{each['epoch']}/net.pt")
+        dcp.save(
+            {"model": each["model"], "step": each["epoch"]}, checkpoint_id=f"run/step_{each['epoch']}/critic"
+        )
+    return "run"
+
+
+def archives(suffix):
+    return [pack(f"{k}{suffix}", {"policy.pth": {"w": t(k)}, "data": b"{}"}) for k in (1, 3)]
+
+
 CASES = {
+    "folder": [(member_folders, "out", {})],
+    "tar archive": [(lambda: archives(".nemo"), "out.nemo", {})],
+    "zip archive": [(lambda: archives(".zip"), "out.zip", {})],
     "torch": [
         (torch_files, "out.pt", {"keep_optimizer": True}),
         (torch_files, "{last}.pt", {"last": [2, 3]}),

@@ -38,7 +38,7 @@ def test_an_ema_with_warm_up_shows_that_the_oldest_dominates():
     expected = [0.9903180843, 0.0044542043, 0.0029833224, 0.0022443890]
     found = [each["coefficient"] for each in json.loads(done.stdout)["outputs"][0]["checkpoints"]]
     assert found == pytest.approx(expected, abs=1e-10)
-    assert "0.9903180843" in done.stderr
+    assert "0.9903\n" in done.stderr
     assert "step-ema" in done.stderr
     assert load("averaged.safetensors")["w"].item() == pytest.approx(1017.154016)
 
@@ -228,8 +228,8 @@ def test_each_output_of_a_sweep_has_its_own_reference(save_run):
 def test_a_dry_run_shows_the_plan_and_writes_nothing(save_run):
     save_run(each | {"val_loss": 1 / each["epoch"]} for each in train(4))
     lines = command("run", "--best", 2, "--metric", "val_loss", "--dry-run").stdout.splitlines()
-    assert lines[1].split() == ["checkpoint", "step", "epoch", "score", "coefficient"]
-    assert lines[3].split() == ["run/step_4.pt", "4", "4", "0.25", "0.5"]
+    assert lines[1].split() == ["checkpoint", "step", "epoch", "val_loss", "coefficient"]
+    assert lines[3].split() == ["step_4.pt", "4", "4", "0.25", "0.5"]
     assert "Passed over (not chosen): run/step_1.pt, run/step_2.pt" in lines
     assert lines[-1].startswith("To read: 37.5 kB.")
     assert os.listdir() == ["run"]

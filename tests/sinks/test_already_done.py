@@ -144,7 +144,7 @@ def test_a_dry_run_shows_the_plan_even_if_the_output_exists(output):
     path = save({"w": torch.ones(1)}, "mine/a.pt" if output == "mine" else output)
     done = command("run", "-o", output, "--dry-run")
     assert done.returncode == 0
-    assert "run/checkpoint-2" in done.stdout
+    assert "checkpoint-2" in done.stdout
     assert "The run would be refused" in done.stdout
     assert load(path) == {"w": t(1)}
 

@@ -219,11 +219,10 @@ def test_urls_that_differ_in_their_query_are_two_files(tmp_path, save_run):
 
 def test_a_hard_link_is_the_same_file(save_run):
     run = save_run({"w": t(v)} for v in (1, 3))
-    os.link(run[0], "twin.pt")
-    shutil.copy(run[0], "copy.pt")
-    with pytest.raises(distavg.InputError, match="listed twice"):
-        distavg.plan([*run, "twin.pt"])
-    assert len(distavg.plan([*run, "copy.pt"]).outputs[0].checkpoints) == 3
+    os.link(run[0], "step_7.pt")
+    shutil.copy(run[0], "step_8.pt")
+    assert len(distavg.plan([*run, "step_7.pt"]).outputs[0].checkpoints) == 2
+    assert len(distavg.plan([*run, "step_8.pt"]).outputs[0].checkpoints) == 3
 
 
 @pytest.mark.parametrize("fault", [503, "drop"])

@@ -8,6 +8,8 @@ import re
 import socket
 import subprocess
 import sys
+import tarfile
+import zipfile
 from pathlib import Path
 
 import safetensors.torch
@@ -36,6 +38,34 @@ def load(path, **kwargs):
     return torch.load(path, **{"weights_only": True} | kwargs)
 
 
+def pack(path, members, compression=zipfile.ZIP_STORED):
+    """A zip, or else a tar. A member that is not bytes is saved by torch."""
+    Path(path).parent.mkdir(parents=True, exist_ok=True)
+    is_zip = str(path).endswith(".zip")
+    with zipfile.ZipFile(path, "w", compression) if is_zip else tarfile.open(path, "w") as archive:
+        for name, content in members.items():
+            buffer = io.BytesIO()
+            buffer.write(content) if isinstance(content, bytes) else torch.save(content, buffer)
+            if is_zip:
+                archive.writestr(name, buffer.getvalue())
+            else:
+                info = tarfile.TarInfo(f"./{name}")
+                info.size = buffer.tell()
+                archive.addfile(info, io.BytesIO(buffer.getvalue()))
+    return str(path)
+
+
+def unpacked(path):
+    """The bytes of the files in an archive or a folder, by the standard library."""
+    if str(path).endswith((".nemo", ".tar")) and not str(path).endswith(".pth.tar"):
+        with tarfile.open(path) as archive:
+            return {os.path.normpath(m.name): archive.extractfile(m).read() for m in archive if m.isfile()}
+    if str(path).endswith(".zip"):
+        with zipfile.ZipFile(path) as archive:
+            return {name: archive.read(name) for name in archive.namelist()}
+    return files_under(path)
+
+
 def corrupt(path):
     data = bytearray(Path(path).read_bytes())
     data[len(data) // 2] ^= 1
@@ -45,6 +75,22 @@ def corrupt(path):
 def averaged(inputs, output="out.pt", **options):
     distavg.average(inputs, output, force=True, **options)
     return load(output)
+
+
+def chosen(inputs, **options):
+    """The names of the checkpoints that would be averaged."""
+    return [os.path.basename(each.path) for each in distavg.plan(inputs, **options).outputs[0].checkpoints]
+
+
+def write(path, text):
+    Path(path).parent.mkdir(parents=True, exist_ok=True)
+    Path(path).write_bytes(text if isinstance(text, bytes) else text.encode())
+    return str(path)
+
+
+def stepped(value, step=None, **envelope):
+    """A checkpoint with one weight."""
+    return {"model": {"w": t(value)}, **({} if step is None else {"step": step}), **envelope}
 
 
 def notices(report):

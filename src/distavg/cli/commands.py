@@ -12,6 +12,7 @@ import distavg
 from distavg import options as declared
 from distavg.cli import terminal
 from distavg.cli.process import Process
+from distavg.errors import spelled
 
 if TYPE_CHECKING:
     from distavg.report import Report
@@ -51,7 +52,7 @@ def _command(names: Iterable[str] = ()) -> Callable[[Callable[..., None]], click
             )
             text = flag.help + (f" Default: {flag.default}." if flag.default else "")
             metavar = flag.metavar or "|".join(declared.CHOICES[name])
-            command.params.append(click.Option([declared.spelled(name)], help=text, metavar=metavar, **kind))
+            command.params.append(click.Option([spelled(name)], help=text, metavar=metavar, **kind))
         return command
 
     return decorate
@@ -140,7 +141,7 @@ def inspect(
     process: Process, inputs: tuple[str, ...], as_json: bool, plot: str | None, **options: Any
 ) -> None:
     """Describe a checkpoint, or compare those of a run, from headers and a small sample of the weights."""
-    from distavg.cli import render
+    from distavg.cli import inspection
 
     if not process.speaks:
         return
@@ -149,11 +150,11 @@ def inspect(
         from distavg.cli.plot import plot as draw
 
         process.catch_signals()
-        draw(found, plot, options["metric"])
+        draw(found, plot)
     if as_json:
         _print_json(found)
     else:
-        terminal.show(*render.inspection(found))
+        terminal.show(*inspection.lines(found))
 
 
 @_command(declared.FLAGS)

@@ -6,8 +6,8 @@ import posixpath
 import warnings
 
 from distavg import storage
+from distavg.cli.inspection import by_interest
 from distavg.errors import OutputError, UsageError, printable
-from distavg.frameworks import conventions
 from distavg.sinks.files import write_file
 from distavg.storage import paths
 from distavg.workflows.inspection import Inspection
@@ -15,7 +15,7 @@ from distavg.workflows.inspection import Inspection
 _FORMATS = ("png", "svg", "pdf")
 
 
-def plot(found: Inspection, path: str, metric: str | None) -> None:
+def plot(found: Inspection, path: str) -> None:
     try:
         from matplotlib.figure import Figure
         from matplotlib.ticker import MaxNLocator
@@ -29,10 +29,7 @@ def plot(found: Inspection, path: str, metric: str | None) -> None:
         (u for u in ("step", "epoch") if all(getattr(row, u) is not None for row in rows)), "checkpoint"
     )
     positions = [getattr(row, unit, number) for number, row in enumerate(rows, 1)]
-    names = sorted({name for row in rows for name in row.scores}, key=_interest)
-    metric = next(
-        (name for name in names if not metric or name == metric or name.endswith(f".{metric}")), None
-    )
+    metric = next(iter(by_interest(found)), None)
     panels = {printable(metric): [row.scores.get(metric) for row in rows]} if metric else {}
     panels |= {
         "coefficient": [row.coefficient for row in rows],
@@ -55,9 +52,3 @@ def plot(found: Inspection, path: str, metric: str | None) -> None:
         warnings.simplefilter("ignore")  # They quote the characters that the font lacks.
         figure.savefig(image, format=kind, dpi=110)
     write_file(paths.clean(path), image.getvalue())
-
-
-def _interest(name: str) -> tuple[bool, bool, str]:
-    """Well-known validation scores first."""
-    known = any(word in name.lower() for word in conventions.LOWER_IS_BETTER | conventions.HIGHER_IS_BETTER)
-    return not known, not any(word in name for word in ("val", "cv")), name

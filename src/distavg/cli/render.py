@@ -1,139 +1,114 @@
-"""Plans, reports and inspections as lines of text."""
+"""Plans and reports as lines of text."""
 
 from collections.abc import Iterator
-from typing import TYPE_CHECKING
 
 from distavg.cli.terminal import size, table
 from distavg.errors import counted, listing
-from distavg.report import NOT_CHOSEN, Output, PassedOver, Plan, Report
+from distavg.report import NOT_CHOSEN, EntrySummary, Output, PassedOver, Plan, Report
+from distavg.storage import paths
 
-if TYPE_CHECKING:
-    from distavg.workflows.inspection import Inspection
-
-_MOST_ROWS = 12
+MOST_ROWS = 12
 
 
-def _contributions(output: Output, most: int | None) -> list[str]:
+def _checkpoints(output: Output, most: int | None) -> tuple[str, list[str]]:
+    """A phrase for them, and their table."""
+    folder, names = paths.below_common_folder([chosen.path for chosen in output.checkpoints])
     rows: list[tuple[object, ...]] = [
-        (m.path, m.step, m.epoch, m.score, f"{m.coefficient:.10g}") for m in output.checkpoints
+        (name, chosen.step, chosen.epoch, chosen.score, f"{chosen.coefficient:.4g}")
+        for name, chosen in zip(names, output.checkpoints, strict=True)
     ]
     if most and len(rows) > most:
-        rows[most // 2 : -most // 2] = [(f"({len(rows) - most} more)", "", "", "", "")]
-    return table([("checkpoint", "step", "epoch", "score", "coefficient"), *rows])
+        rows[most // 2 : -most // 2] = [(f"({len(rows) - most:,} more)", "", "", "", "")]
+    heading = ("checkpoint", "step", "epoch", output.metric or "score", "coefficient")
+    return counted(len(names), "checkpoint") + (f" in {folder}" if folder else ""), table([heading, *rows])
 
 
 def _entries(output: Output) -> Iterator[str]:
+    """A section stands under one heading, with what is copied of it."""
+    averaged = {entry.entry for entry in output.entries if entry.action == "averaged"}
+    copied = {
+        entry.entry: entry for entry in output.entries if entry.action == "copied" and entry.entry in averaged
+    }
     for action in ("averaged", "copied", "left out"):
-        names = [
-            f"{each.entry} ({counted(each.tensors, 'tensor')}, {size(each.bytes)})"
-            if each.tensors
-            else each.entry
-            for each in output.entries
-            if each.action == action
+        texts = [
+            _entry(entry, copied.get(entry.entry))
+            for entry in output.entries
+            if entry.action == action and (action == "averaged" or entry.entry not in averaged)
         ]
-        if names:
-            yield f"  {action + ':':9} {listing(names, _MOST_ROWS)}"
+        if texts:
+            yield f"  {action + ':':9} {listing(texts, MOST_ROWS)}"
 
 
-def _passed_over(passed_over: list[PassedOver], most: int) -> Iterator[str]:
-    for reason in dict.fromkeys(each.reason for each in passed_over):
-        yield f"Passed over ({reason}): {listing((e.path for e in passed_over if e.reason == reason), most)}"
+def _entry(entry: EntrySummary, copied: EntrySummary | None) -> str:
+    details = [f"{counted(entry.tensors, 'tensor')}, {size(entry.bytes)}"] if entry.tensors else []
+    if copied:
+        details.append(f"{copied.tensors:,} more copied as {copied.reason}: {_names(copied)}")
+    elif entry.reason:
+        details.append(f"{entry.reason}: {_names(entry)}" if entry.names else entry.reason)
+    return f"{entry.entry} ({'; '.join(details)})" if details else entry.entry
 
 
-def _notices(notices: list[str]) -> Iterator[str]:
-    return (f"Notice: {notice}" for notice in notices)
+def _names(entry: EntrySummary) -> str:
+    """Each layer's counter has the same last word."""
+    endings = [name.rpartition(".")[2] for name in entry.names]
+    short = (
+        f"*.{ending}" if endings.count(ending) > 1 else name
+        for name, ending in zip(entry.names, endings, strict=True)
+    )
+    return listing(dict.fromkeys(short), 3)
+
+
+def passed_over(others: list[PassedOver], most: int, folder: str = "") -> Iterator[str]:
+    by_reason: dict[str, list[str]] = {}
+    for other in others:
+        by_reason.setdefault(other.reason, []).append(other.path.removeprefix(folder and folder + "/"))
+    for reason, names in by_reason.items():
+        yield f"Passed over ({reason}): {listing(names, most)}"
+
+
+def notices(texts: list[str]) -> Iterator[str]:
+    return (f"Notice: {notice}" for notice in texts)
 
 
 def plan(plan: Plan) -> Iterator[str]:
     for output in plan.outputs:
         state = "is already done" if output.already_done else f"would be written ({size(output.bytes)})"
-        yield f"{output.path} {state}, from {counted(len(output.checkpoints), 'checkpoint')}:"
-        yield from _contributions(output, None)
+        phrase, rows = _checkpoints(output, None)
+        yield f"{output.path} {state}, from {phrase}:"
+        yield from rows
         yield from _entries(output)
-    yield from _passed_over(plan.passed_over, _MOST_ROWS)
-    yield from _notices(plan.notices)
+    yield from passed_over(plan.passed_over, MOST_ROWS)
+    yield from notices(plan.notices)
     yield f"To read: {size(plan.bytes_to_read)}. To write: {size(plan.bytes_to_write)}."
 
 
 def report(report: Report) -> Iterator[str]:
-    yield from _passed_over([each for each in report.passed_over if each.reason != NOT_CHOSEN], 3)
     written = [output for output in report.outputs if not output.already_done]
     for output in report.outputs:
-        first, count = output.checkpoints[0].path, counted(len(output.checkpoints), "checkpoint")
+        phrase, rows = _checkpoints(output, MOST_ROWS if len(written) == 1 else 4)
         if output.already_done:
-            yield f"{output.path} is already done: it is the average of {count}, as they are now."
-            continue
-        between = f"{first} to {output.checkpoints[-1].path}" if len(output.checkpoints) > 1 else first
-        yield f"Averaged {count} ({between}) into {output.path} ({size(output.bytes)})"
-        if (
-            len({each.coefficient for each in output.checkpoints}) > 1
-            or output.checkpoints[0].score is not None
-        ):
-            yield from _contributions(output, _MOST_ROWS if len(written) == 1 else 4)
+            yield f"{output.path} is already done: it is the average of {phrase}, as they are now."
+        else:
+            yield f"Averaged {phrase} into {output.path} ({size(output.bytes)}):"
+            yield from rows
     if written:
         yield from _entries(written[-1])
-    yield from _notices(report.notices)
-    if not written:
-        return
-    read, verified = (
-        sum(getattr(rank, name) for rank in report.ranks) for name in ("bytes_read", "bytes_verified")
-    )
+    yield from passed_over([other for other in report.passed_over if other.reason != NOT_CHOSEN], 3)
+    yield from notices(report.notices)
+    if written:
+        yield _speed(report)
+
+
+def _speed(report: Report) -> str:
+    read = sum(rank.bytes_read for rank in report.ranks)
+    verified = sum(rank.bytes_verified for rank in report.ranks)
     device = "CPU" if report.ranks[0].device == "cpu" else "GPU"
     where = (
         f"the {device}"
         if report.backend == "none"
         else f"{counted(len(report.ranks), device + ' rank')} over {report.backend}"
     )
-    checked = "all" if verified == read else size(verified) if verified else "none"
-    speed = size(read / report.seconds)
-    yield f"Read {size(read)} in {report.seconds:.2f} s ({speed}/s) on {where}; CRCs verified {checked}."
-
-
-def inspection(found: "Inspection") -> Iterator[str]:
-    is_run = len(found.checkpoints) > 1
-    yield f"{found.reference}: {found.format}{' (the reference)' if is_run else ''}"
-    rows = [
-        (
-            s.name or "(bare)",
-            f"{s.tensors:,}",
-            f"{s.parameters:,}",
-            ", ".join(f"{n} {d}" for d, n in s.dtypes.items()),
-        )
-        for s in found.sections
-    ]
-    yield from table([("section", "tensors", "parameters", "dtypes"), *rows])
-    if ties := [" = ".join(names) for section in found.sections for names in section.ties]:
-        yield f"  tied: {listing(dict.fromkeys(ties))}"
-    if found.optimizers:
-        yield f"  optimizer state: {listing(found.optimizers)}"
-    if record := found.record:
-        yield f"An average by distavg (options: {record.get('options') or 'the defaults'}):"
-        recorded = [each for each in record.get("checkpoints", ()) if isinstance(each, dict)]
-        columns = ("path", "step", "coefficient")
-        yield from table([columns, *([each.get(column) for column in columns] for each in recorded)])
-    metrics = list(dict.fromkeys(name for each in found.checkpoints for name in each.scores))
-    shown = metrics[: 6 if is_run else _MOST_ROWS]
-    yield ""
-    yield from table(
-        [
-            ("checkpoint", "step", "epoch", *shown, "coefficient", "distance"),
-            *(
-                (
-                    e.path,
-                    e.step,
-                    e.epoch,
-                    *map(e.scores.get, shown),
-                    e.coefficient if is_run else None,
-                    e.distance,
-                )
-                for e in found.checkpoints
-            ),
-        ]
+    checked = f"; CRCs verified {'all' if verified == read else size(verified)}" if verified else ""
+    return (
+        f"Read {size(read)} in {report.seconds:.2f} s ({size(read / report.seconds)}/s) on {where}{checked}."
     )
-    if metrics != shown:
-        yield f"Further scores, in --json: {listing(metrics[len(shown) :], 40)}"
-    for each in found.checkpoints:
-        if each.differences:
-            yield f"Differs: {each.path}: {'; '.join(each.differences)}"
-    yield from _passed_over(found.passed_over, _MOST_ROWS)
-    yield from _notices(found.notices)

@@ -2,26 +2,11 @@
 
 from dataclasses import dataclass, field
 
+from distavg.discovery.names import Name
 from distavg.errors import InputError
+from distavg.frameworks.base import TrainingInfo
 from distavg.report import PassedOver
 from distavg.storage import File
-
-
-@dataclass
-class TrainingInfo:
-    """Where in its run a checkpoint was saved, and how good it is."""
-
-    step: int | None = None
-    epoch: int | None = None
-    scores: dict[str, float] = field(default_factory=dict)
-    notices: list[str] = field(default_factory=list)  # About side files that could not be used.
-    bare_numbers: list[int] = field(default_factory=list)  # In its name, with no word to say what they count.
-
-    def fill_from(self, weaker: "TrainingInfo") -> None:
-        self.step = weaker.step if self.step is None else self.step
-        self.epoch = weaker.epoch if self.epoch is None else self.epoch
-        self.scores = weaker.scores | self.scores
-        self.bare_numbers = weaker.bare_numbers
 
 
 @dataclass(eq=False)
@@ -29,11 +14,24 @@ class Candidate:
     """A file or a folder that may be chosen."""
 
     file: File
+    name: Name
     info: TrainingInfo
     has_sections: bool = True
     is_average: bool = False
+    states_position: bool = False  # Whether its step or its epoch is known from more than its name.
+    is_listed: bool = False  # Whether the user gave it, and so gave its place among the others.
     problem: InputError | None = None  # It is raised only if the checkpoint is chosen.
     weight: float | None = None  # A coefficient that the user gave.
+    run: str = ""  # The folder that was searched for it, or else the one that its series would lie in.
+    given_scores: dict[str, float] = field(default_factory=dict)  # They win over those in `info`.
+    given_doubts: dict[str, str] = field(default_factory=dict)
+
+    @property
+    def moment(self) -> tuple[str, int] | None:
+        """Its step, or else its epoch."""
+        if self.info.step is not None:
+            return "step", self.info.step
+        return None if self.info.epoch is None else ("epoch", self.info.epoch)
 
 
 @dataclass
@@ -42,9 +40,7 @@ class Found:
     passed_over: list[PassedOver] = field(default_factory=list)
     protected: list[File] = field(default_factory=list)  # What no output may replace.
     run_folders: list[File] = field(default_factory=list)  # The folders that were searched.
+    notices: list[str] = field(default_factory=list)
 
-    def extend(self, more: "Found") -> None:
-        self.candidates += more.candidates
-        self.passed_over += more.passed_over
-        self.protected += more.protected
-        self.run_folders += more.run_folders
+    def pass_over(self, file: File, reason: str) -> None:
+        self.passed_over.append(PassedOver(file.path, reason))

@@ -5,17 +5,19 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from distavg import storage
-from distavg.discovery import folders, names, training_info
-from distavg.discovery.candidates import Candidate, TrainingInfo
-from distavg.discovery.sections import Structure, find_structure
+from distavg import frameworks, storage
+from distavg.discovery import names, training_info
+from distavg.discovery.candidates import Candidate
+from distavg.discovery.listings import Listings
+from distavg.discovery.sections import Structure, find_structure, set_aside_others
+from distavg.discovery.training_info import Evidence
 from distavg.discovery.whole_model import require_whole_model
 from distavg.errors import InputError
 from distavg.formats import footprint, registry
-from distavg.formats.base import no_weights
 from distavg.formats.blocks import Stored
 from distavg.formats.checkpoint import Checkpoint, Extents
 from distavg.formats.headers import nesting
+from distavg.frameworks.base import TrainingInfo
 from distavg.options import Options, declared_sections
 from distavg.storage import File, manifest, paths
 
@@ -26,6 +28,7 @@ class Schema:
 
     sections: dict[str, dict[str, Stored]]
     packed: dict[str, dict[str, str]]  # By section, as in `Section`.
+    models: tuple[str, ...] = ()  # As in `Checkpoint`.
 
 
 class Index(NamedTuple):
@@ -34,6 +37,7 @@ class Index(NamedTuple):
     schema: Schema
     extents: Extents
     configs: dict[str, Any]
+    tokenizer_files: dict[str, File]
 
 
 class Catalog:
@@ -43,44 +47,70 @@ class Catalog:
         self, options: Options, tick: Callable[[], None] = lambda: None, scores: bool = False
     ) -> None:
         self.declared = declared_sections(options)
-        self._wants_scores = scores or bool(options["metric"])
+        self.wants_scores = scores or bool(options["metric"])
+        self.listings = Listings()
         self._tick = tick
+        self._candidates: dict[str, Candidate] = {}
         self._indexes: dict[str, Index] = {}
         self._schemas: dict[int, list[Schema]] = {}
         self._neighbours: dict[str, Any] = {}
         self._newest: Checkpoint | None = None  # Usually the reference, which then is not parsed twice.
         self._lock = threading.Lock()
 
-    @footprint.one_checkpoint()
     def candidate(self, file: File) -> Candidate:
         """What selection needs to know. What is wrong with the checkpoint is noted, and not raised."""
-        candidate, checkpoint = Candidate(file, TrainingInfo()), None
+        if file.path not in self._candidates:
+            self._candidates[file.path] = self._read_candidate(file)
+        return self._candidates[file.path]
+
+    @footprint.one_checkpoint()
+    def _read_candidate(self, file: File) -> Candidate:
+        name, folder = names.of_file(file), paths.parent(file.path)
+        candidate = Candidate(file, name, TrainingInfo(*name.position, name.time), run=folder)
+        for _ in range(name.pattern.text.count("/")):  # Folders that are part of its name.
+            candidate.run = paths.parent(candidate.run)
+        checkpoint, files = None, {}
         try:
-            if file.is_folder and not _is_one_tree(members := storage.children(file.path)):
-                candidate.is_average = manifest.NAME in members  # Its side files say all that is needed.
-                if not folders.is_checkpoint(file, members):
-                    raise no_weights(file.path)
+            if file.is_folder:
+                files = self.listings.children(file.path)
+            elif names.is_step_folder(paths.name(folder)):
+                files = self.listings.children(folder)
+            if file.is_folder and _has_side_files_for_all(files):
+                candidate.is_average = manifest.NAME in files
             else:
                 checkpoint = self._read_newest(file)
                 structure = find_structure(checkpoint, self.declared)
                 candidate.has_sections = bool(structure.sections or structure.problem)
                 candidate.is_average = bool(checkpoint.record)
                 if not file.is_folder:  # For a folder, that takes further reads.
+                    files = checkpoint.files or files
                     self._add_index(checkpoint, structure)
         except InputError as error:
             candidate.problem = _without_frames(error)
         self._tick()
         try:
             with nesting(file.path):
-                candidate.info = training_info.read(file, checkpoint, self._wants_scores, self._neighbour)
+                evidence = Evidence(
+                    file=file,
+                    checkpoint=checkpoint,
+                    files=files,
+                    wants_scores=self.wants_scores and not candidate.is_average,  # Those are its reference's.
+                    listings=self.listings,
+                    read_neighbour=self._neighbour,
+                )
+                candidate.info, candidate.states_position = training_info.read(evidence, name)
         except InputError as error:
-            candidate.info = names.info_from_name(file)
             candidate.problem = candidate.problem or _without_frames(error)
         return candidate
 
+    def _read(self, file: File) -> Checkpoint:
+        checkpoint = registry.read(file)
+        set_aside_others(checkpoint, self.declared)
+        return checkpoint
+
     def _read_newest(self, file: File) -> Checkpoint:
         self._newest = None  # Or two trees would be in memory.
-        checkpoint = registry.read(file)
+        checkpoint = self._read(file)
         if not paths.is_url(file.path):  # Those are read several at a time.
             self._newest = checkpoint
         return checkpoint
@@ -100,7 +130,7 @@ class Catalog:
             checkpoint, self._newest = self._newest, None
         if checkpoint is None or checkpoint.path != file.path:
             del checkpoint  # Or two trees would be in memory.
-            checkpoint = registry.read(file)
+            checkpoint = self._read(file)
         elif file.path in self._indexes and self._indexes[file.path].extents is checkpoint.extents:
             return checkpoint
         self._add_index(checkpoint, find_structure(checkpoint, self.declared))
@@ -120,8 +150,16 @@ class Catalog:
         schema = Schema(
             {name: section.stored() for name, section in sections.items()},
             {name: section.packed for name, section in sections.items()},
+            checkpoint.models,
         )
-        self._indexes[checkpoint.path] = Index(self.intern(schema), checkpoint.extents, checkpoint.configs)
+        tokenizer_files = {
+            match[match.lastindex or 0]: file
+            for name, file in checkpoint.files.items()
+            if (match := frameworks.TOKENIZER_FILE.fullmatch(name)) and not file.is_dangling
+        }
+        self._indexes[checkpoint.path] = Index(
+            self.intern(schema), checkpoint.extents, checkpoint.configs, tokenizer_files
+        )
 
     def intern(self, schema: Schema) -> Schema:
         """The one object that stands for all schemas like this one."""
@@ -134,15 +172,22 @@ class Catalog:
         with self._lock:
             alike = self._schemas.setdefault(key, [])
             for known in alike:
-                if known is schema or (known.sections == schema.sections and known.packed == schema.packed):
+                if known is schema or vars(known) == vars(schema):
                     return known
             alike.append(schema)
         return schema
 
 
-def _is_one_tree(members: dict[str, File]) -> bool:
+def _has_side_files_for_all(members: dict[str, File]) -> bool:
+    """Whether its step and its scores can be known without reading its weights' headers."""
+    if any(map(_is_state_file, members)):
+        return False
     found = registry.detect_folder(members)
-    return found is not None and not found.has_components
+    return found is not None and found.has_components
+
+
+def _is_state_file(name: str) -> bool:
+    return name.endswith((".pt", ".pth")) and names.is_named_for_state(name.rpartition(".")[0])
 
 
 def _without_frames(error: InputError) -> InputError:

@@ -1,110 +1,194 @@
-"""Is a folder one checkpoint, or a run that holds several? And where in a run may they lie?"""
+"""Is a folder one checkpoint, with members, or does it hold several?"""
 
-import re
-from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
 from distavg import frameworks, storage
+from distavg.discovery import names
+from distavg.discovery.alike import grouped, likeness
+from distavg.discovery.catalog import Catalog
+from distavg.discovery.names import Name, Role
 from distavg.formats import registry
 from distavg.frameworks import conventions
 from distavg.storage import File, manifest, paths
 
-_DEPTH = 3
+_MEMBER_DEPTH = 3
 
 
-def is_checkpoint(folder: File, children: dict[str, File]) -> bool:
-    """A series inside makes it a run, whatever else it holds: a run's root may have the final weights."""
-    subfolders = {name: child for name, child in children.items() if child.is_folder and name[0] != "."}
-    is_step = conventions.is_step_folder(paths.name(folder.path))
-    steps = [child for name, child in subfolders.items() if conventions.may_be_step_folder(name)]
-    if any(map(_has_weights, steps)):
+class Folders:
+    """Names settle most cases. Where they leave a doubt, the files are asked for their steps."""
+
+    def __init__(self, catalog: Catalog) -> None:
+        self._catalog = catalog
+        self.children = catalog.listings.children
+        self._weights: dict[str, dict[str, File]] = {}
+
+    def weights_in(self, folder: File) -> dict[str, File]:
+        """What may hold a model, by its path in the folder. A folder with a format of its own is one."""
+        if folder.path not in self._weights:
+            self._weights[folder.path] = dict(self._walk(folder, "", _MEMBER_DEPTH))
+        return self._weights[folder.path]
+
+    def _walk(self, folder: File, prefix: str, depth: int) -> Iterator[tuple[str, File]]:
+        children = self.children(folder.path)
+        files = {name: file for name, file in children.items() if may_hold_weights(name, file)}
+        shards = registry.shards_among(children) if len(files) > 1 else ()
+        yield from ((prefix + name, file) for name, file in files.items() if name not in shards)
+        for name, child in children.items():
+            if (
+                depth
+                and child.is_folder
+                and not is_skipped(name)
+                and not frameworks.OPTIMIZER_FOLDER.fullmatch(name)
+            ):
+                if self.is_declared(child):
+                    yield prefix + name, child
+                elif not storage.is_link(child.path):
+                    yield from self._walk(child, f"{prefix}{name}/", depth - 1)
+
+    def is_declared(self, folder: File) -> bool:
+        """Whether a file in it shows that a loader takes the folder as a whole."""
+        children = self.children(folder.path)
+        has_marker = manifest.NAME in children or not frameworks.MARKER_FILES.isdisjoint(children)
+        return has_marker or registry.detect_folder(children) is not None
+
+    def is_checkpoint(self, folder: File) -> bool:
+        name = paths.name(paths.absolute(folder.path))
+        is_step, is_declared = names.is_step_folder(name), self.is_declared(folder)
+        if not (is_step or is_declared or name.isdigit() or self._has_parts_of_one(folder)):
+            return False
+        weights = self.weights_in(folder)
+        if not weights:
+            return is_step or is_declared  # It may be half written, which matters only if it is chosen.
+        if self.holds_steps(folder, is_step):
+            return False
+        if is_declared:
+            return True
+        is_checkpoint_by_itself = (
+            path.endswith(registry.ARCHIVE_SUFFIXES) or _is_alias(path) for path in weights
+        )
+        return not (names.is_half_a_name(name) or all(is_checkpoint_by_itself))
+
+    def _has_parts_of_one(self, folder: File) -> bool:
+        """Components, the files of each rank, or several models beside an optimizer."""
+        children = self.children(folder.path)
+        for name, child in children.items():
+            if child.is_folder and frameworks.COMPONENT_FOLDER.fullmatch(name) and self.is_declared(child):
+                return True
+        if are_pieces(map(names.parse, children)):
+            return True
+        if not any(map(frameworks.OPTIMIZER_FILE.fullmatch, children)):
+            return False
+        models = [names.parse(name) for name, file in children.items() if may_hold_weights(name, file)]
+        return len(models) > 1 and not any(name.numbers or name.pattern.is_alias for name in models)
+
+    def holds_steps(self, folder: File, is_step: bool = False) -> bool:
+        """That makes it a run, whatever its name. A step's folder may repeat its step, and number members."""
+        weights = self.weights_in(folder)
+        if len(weights) == 1 and not any(map(str.isdigit, next(iter(weights)))):
+            return False
+        children = self.children(folder.path)
+        stated = {(part, weights[path]) for path in weights for part in path.split("/") if _states_step(part)}
+        if len({_numbers_of_step(part) for part, _ in stated}) > 1:
+            return True
+        if not is_step and any(file.is_folder or not self.is_declared(folder) for _, file in stated):
+            return True
+        is_resumable = is_step or any(map(frameworks.OPTIMIZER_FILE.fullmatch, children))
+        tops = {path.partition("/")[0] for path in weights}
+        numbered = [top for top in tops if not _is_further_model(top, tops, is_resumable)]
+        groups = grouped(numbered, lambda top: likeness(names.parse(top))).values()
+        alike = [
+            top
+            for group in groups
+            if len(group) > 1 and not are_pieces(map(names.parse, group))
+            for top in group
+        ]
+        if alike and not is_step:
+            return True
+        doubtful = [children[top] for top in (*alike, *filter(_is_alias, tops))]
+        return len(doubtful) > 1 and len({self._stated_moment(file) for file in doubtful} - {None}) > 1
+
+    def _stated_moment(self, file: File) -> object:
+        candidate = self._catalog.candidate(file)
+        return candidate.moment if candidate.states_position else None
+
+    def are_steps(self, folders: list[File], parent: str) -> bool:
+        """For folders that are alike but for a number, where no word says what it counts."""
+        if any(map(is_numbered_as_run, folders)) or any(map(self.holds_steps, folders)):
+            return False
+        if any(_is_alias(path) for folder in folders for path in self.weights_in(folder)):
+            return False
+        candidates = [self._catalog.candidate(folder) for folder in folders]
+        readable = [candidate for candidate in candidates if not candidate.problem]
+        if len({candidate.moment for candidate in readable if candidate.states_position}) < max(
+            2, len(readable)
+        ):
+            return False
+        is_for_checkpoints = not conventions.SNAPSHOT_WORDS.isdisjoint(
+            word.removesuffix("s") for word in conventions.words(parent)
+        )
+        return is_for_checkpoints or all(
+            any(
+                count is not None and abs(count - number) <= 1
+                for number in candidate.name.integers(Role.BARE)
+                for count in (candidate.info.step, candidate.info.epoch)
+            )
+            for candidate in readable
+        )
+
+    def has_several_models(self, folder: File) -> bool:
+        return sum(not _is_alias(path) for path in self.weights_in(folder)) > 1 and not self.holds_steps(
+            folder
+        )
+
+    def kinds_of_members(self, folder: File) -> tuple[tuple[str, str], ...]:
+        """It is the same for the checkpoints of one run."""
+        return tuple(sorted(likeness(names.parse(path)) for path in self.weights_in(folder)))
+
+
+def may_hold_weights(name: str, file: File) -> bool:
+    if file.is_folder or name[0] == "." or not registry.SUFFIX.search(name):
         return False
-    own_format = registry.detect_folder(children)
-    if (own_format and not own_format.has_components) or children.keys() & {
-        manifest.NAME,
-        *frameworks.MARKER_FILES,
-    }:
-        return True
-    if steps and not is_step:  # One step's folder may hold another, for the trainer's own state.
-        return False
-    # `text_encoder_2` beside `text_encoder` is a component, and makes no series with `text_encoder_3`.
-    numbered = _alike(name for name in subfolders if not (name[-2:-1] == "_" and name[:-2] in subfolders))
-    if any(_has_weights(subfolders[name]) for name in numbered):
-        return False
-    if own_format:
-        return not _has_series_of_files(children, is_step)
-    components = [
-        child for name, child in subfolders.items() if is_step or frameworks.COMPONENT_FOLDER.fullmatch(name)
-    ]
-    return any(map(_is_component, components))
+    patterns = (frameworks.OPTIMIZER_FILE, frameworks.SETTINGS_FILE, frameworks.SIDE_FILE)
+    return not any(pattern.fullmatch(name) for pattern in patterns)
 
 
-def _has_weights(folder: File) -> bool:
-    return registry.detect_folder(storage.children(folder.path)) is not None
+def is_skipped(name: str) -> bool:
+    return name[0] == "." or conventions.DATA_FOLDER.fullmatch(name) is not None
 
 
-def _is_component(folder: File) -> bool:
-    found = registry.detect_folder(storage.children(folder.path))
-    return found is not None and found.has_components
+def is_numbered_as_run(folder: File) -> bool:
+    return not conventions.RUN_FOLDER_WORDS.isdisjoint(names.parse(paths.name(folder.path)).pattern.keys)
 
 
-def _has_series_of_files(children: dict[str, File], is_step: bool) -> bool:
-    names = [name for name, child in children.items() if not child.is_folder and _may_hold_weights(child)]
-    if is_step or any(map(frameworks.OPTIMIZER_FILE.fullmatch, children)):
-        names = [name for name in names if not frameworks.FURTHER_MODEL.fullmatch(name)]
-    return bool(_alike(names))
-
-
-def _alike(names: Iterable[str]) -> list[str]:
-    """The names that differ from another in their numbers alone."""
-    patterns = {name: re.sub(r"\d+", "#", name) for name in names}
-    counts = Counter(patterns.values())
-    return [name for name, pattern in patterns.items() if counts[pattern] > 1]
-
-
-def search_run(children: dict[str, File], depth: int = _DEPTH) -> list[File]:
-    """What may be a checkpoint in a run folder."""
-    found = _search([file for name, file in children.items() if name[0] != "."], depth)
-    for name in conventions.CHECKPOINT_FOLDERS:
-        if depth and not any(map(_may_hold_weights, found)) and name in children and children[name].is_folder:
-            return search_run(storage.children(children[name].path), depth - 1)
-    return found
-
-
-def search_matches(matches: list[File]) -> list[File]:
-    """What may be a checkpoint among a glob's matches. If nothing is, the folders among them are searched."""
-    found = _search(matches, _DEPTH)
-    if not any(map(_may_hold_weights, found)):
-        for folder in matches:
-            if folder.is_folder:
-                found += search_run(storage.children(folder.path))
-    return found
-
-
-def _search(files: list[File], depth: int) -> list[File]:
-    """A step's folder that is no checkpoint itself is searched too."""
-    found = [file for file in files if not file.is_folder]
-    folders = [file for file in files if file.is_folder]
-    listings = (
-        storage.each(lambda file: storage.children(file.path), folders, folders[0].path) if folders else []
+def are_pieces(siblings: Iterable[Name]) -> bool:
+    """Whether some of these names are those of rank 0 and rank 1, and alike in all else."""
+    pieces = (name for name in siblings if Role.PIECE in name.pattern.roles and any(name.pattern.keys))
+    groups = grouped(pieces, lambda name: (likeness(name), name.position, name.texts(Role.BARE))).values()
+    return any(
+        len(group) > 1 and not all(any(name.integers(Role.PIECE)) for name in group) for group in groups
     )
-    for folder, children in zip(folders, listings, strict=True):
-        if is_checkpoint(folder, children):
-            found.append(folder)
-        elif depth and conventions.may_be_step_folder(paths.name(folder.path)):
-            deeper = [file for file in search_run(children, depth - 1) if _may_hold_weights(file)]
-            found += deeper or [folder]  # Then it is half written, which matters only if it is chosen.
-    return found
 
 
-def _may_hold_weights(file: File) -> bool:
-    if file.is_folder:
+def _is_alias(path: str) -> bool:
+    return names.parse(paths.name(path)).pattern.is_alias
+
+
+def _states_step(part: str) -> bool:
+    """For the name of a file, or of a folder on the way to it."""
+    return names.parse(part).has_position or names.is_step_folder(part)
+
+
+def _numbers_of_step(part: str) -> int | tuple[float, ...]:
+    name = names.parse(part)
+    step, epoch = name.position
+    return next(
+        (n for n in (step, epoch, *name.integers(Role.BARE)[:1]) if n is not None and not name.time),
+        name.time,
+    )
+
+
+def _is_further_model(name: str, siblings: set[str], is_resumable: bool) -> bool:
+    """As `text_encoder_2` beside `text_encoder` is. It makes no series with `text_encoder_3`."""
+    if is_resumable and frameworks.FURTHER_MODEL.fullmatch(name):
         return True
-    name = paths.name(file.path)
-    if (
-        registry.is_shard(name)
-        or frameworks.OPTIMIZER_FILE.fullmatch(name)
-        or frameworks.SETTINGS_FILE.fullmatch(name)
-    ):
-        return False
-    return registry.SUFFIX.search(name) is not None
+    return name[-2:-1] == "_" and name[:-2] in siblings

@@ -1,30 +1,174 @@
-"""What the name of a checkpoint says: a step, an epoch, scores, or only some numbers."""
+"""What the name of a checkpoint says: a step, an epoch, scores, which model it is, or only some numbers."""
 
+import enum
 import re
-from collections.abc import Collection, Sequence
+from functools import lru_cache
+from typing import NamedTuple
 
 from distavg import frameworks
-from distavg.discovery.candidates import TrainingInfo
 from distavg.formats.registry import SUFFIX
 from distavg.frameworks import conventions
+from distavg.frameworks.base import TrainingInfo
 from distavg.storage import File, paths
 
-_NUMBER = r"\d+(?:\.\d+)?(?:e[-+]?\d+)?"
-_ANY_NUMBER = re.compile(rf"(?<==)-?(?:nan|inf)|(?:(?<=[=_])-)?{_NUMBER}")
-_STEP = re.compile(
-    r"(?<![a-z])(?:steps?|iter(?:ation)?s?|updates?|ba)[-_=]?(\d+k?)(?!\.?\d)|(\d+k?)_?steps?(?![-_=]?\d)"
+_TOKEN = re.compile(
+    r"(?P<time>20[1-3]\d(?:(?P<dash>[-_.])[01]\d(?P=dash)[0-3]\d(?:[-_t+ ]\d\d[-_:.h]?\d\d(?:[-_:.m]?\d\d)?)?"
+    r"|[01]\d[0-3]\d[-_t]?[0-2]\d[0-5]\d(?:[0-5]\d)?))(?!\d)"
+    r"|(?P<hash>(?<![a-z\d])(?=\d*[a-f])(?=[a-f]*\d)(?!(?:e|ba)\d+(?![a-z\d]))[a-f\d]{6,}(?![a-z\d]))"
+    # The digits of a metric's name, as in top1 or rouge2=0.4, stay text.
+    r"|(?P<text>(?:top|(?<![a-z])f|@)\d\d?(?![\d.]\d)|(?<=[a-z])\d+(?==)|(?:acc|ap|rouge|bleu)\d+(?=[-_]-?\d))"
+    r"|(?P<decimal>-?(?:\d+\.\d+(?:e[-+]?\d+)?|\d+e[-+]\d+|(?<==)nan|(?<=[=-])inf(?![a-z])))"
+    r"|(?P<integer>(?:(?<=[=_-])-)?\d+(?:k(?![a-z]))?)",
+    re.IGNORECASE,
 )
-_EPOCH = re.compile(r"(?<![a-z])(?:epochs?|ep)[-_=]?(\d+)(?!\.?\d)|(\d+)_?epochs?(?![-_=]?\d)")
-_SCORE = re.compile(rf"([A-Za-z][\w/@]*)=(-?(?:{_NUMBER}|nan|inf))|([A-Za-z][A-Za-z_]*?)[-_]?(\d+\.\d+)")
-_NUMBER_OF_ITS_OWN = re.compile(r"(?<![A-Za-z\d])\d")  # Unlike the 50 of resnet50.
-_BARE_NUMBER = re.compile(r"(?<![\d=])(?<!\d\.)(\d+k?)(?!\.?\d)")
-
-ANY_NUMBER = "\0"  # In a pattern.
+_TWO_NUMBERS = re.compile(r"(\d+)\.(\d+)")
+_MARK = "\0"
+DASH = "~"
 
 
-def pattern_of(name: str) -> str:
-    """The name without its numbers. The names of a series have one pattern."""
-    return _ANY_NUMBER.sub(ANY_NUMBER, without_copy_mark(name))
+class Role(enum.Enum):
+    """What a number in a name is."""
+
+    STEP = enum.auto()
+    EPOCH = enum.auto()
+    BARE = enum.auto()  # No word says what it counts.
+    RUN = enum.auto()  # As in seed_2.
+    PIECE = enum.auto()  # As in rank_0.
+    SCORE = enum.auto()
+    TIME = enum.auto()
+    OTHER = enum.auto()
+
+
+class Pattern(NamedTuple):
+    """A name without its numbers. Names that are alike but for their numbers have equal ones."""
+
+    text: str
+    suffix: str
+    roles: tuple[Role, ...]
+    keys: tuple[str, ...]  # For each number, its metric or else the word before it.
+    label: frozenset[str]  # The words that tell which model it is.
+    is_alias: bool  # Such as `last` or `best`.
+
+
+class Name(NamedTuple):
+    pattern: Pattern
+    numbers: tuple[str, ...]
+
+    def texts(self, role: Role) -> tuple[str, ...]:
+        if role not in self.pattern.roles:
+            return ()
+        return tuple(
+            [text for text, own in zip(self.numbers, self.pattern.roles, strict=True) if own is role]
+        )
+
+    def integers(self, role: Role) -> tuple[int, ...]:
+        texts = self.texts(role)
+        return tuple(
+            [int(text.lstrip(f"-{DASH}").lower().replace("k", "000").partition(".")[0]) for text in texts]
+        )
+
+    @property
+    def position(self) -> tuple[int | None, int | None]:
+        """The step and the epoch, as far as words mark them."""
+        return next(iter(self.integers(Role.STEP)), None), next(iter(self.integers(Role.EPOCH)), None)
+
+    @property
+    def has_position(self) -> bool:
+        return Role.STEP in self.pattern.roles or Role.EPOCH in self.pattern.roles
+
+    @property
+    def time(self) -> tuple[float, ...]:
+        return tuple(float(re.sub(r"\D", "", text).ljust(14, "0")) for text in self.texts(Role.TIME))
+
+    def written_scores(self) -> dict[str, str]:
+        """As text. One starts with DASH if a hyphen right after its metric may or may not be a minus sign."""
+        columns = zip(self.pattern.keys, self.numbers, self.pattern.roles, strict=True)
+        return {key: text for key, text, role in columns if role is Role.SCORE}
+
+
+@lru_cache(8192)
+def parse(name: str) -> Name:
+    suffix = SUFFIX.search(name := without_copy_mark(name))
+    stem = frameworks.NAME_NOISE.sub("", name.replace(suffix[0], "") if suffix else name)
+    if pair := _TWO_NUMBERS.fullmatch(stem):  # No decimal: a profile and a step.
+        roles = (Role.PIECE, Role.BARE)
+        return Name(
+            Pattern(f"{_MARK}.{_MARK}", suffix[0] if suffix else "", roles, ("", ""), frozenset(), False),
+            pair.groups(),
+        )
+    numbers: list[str] = []
+
+    def take(token: re.Match[str]) -> str:
+        if token.lastgroup == "text":
+            return token[0]
+        is_dashed = token[0][0] == "-" and stem[: token.start()][-1:].isalnum()
+        numbers.append(DASH + token[0][1:] if is_dashed else token[0])
+        return _MARK + ("w" if token[0].endswith(".0") else str(token.lastgroup)[0])
+
+    marked = _TOKEN.sub(take, stem)
+    return Name(_pattern(marked, suffix[0] if suffix else ""), tuple(numbers))
+
+
+@lru_cache(1024)
+def _pattern(marked: str, suffix: str) -> Pattern:
+    """`marked` has a mark in place of each number, and after it a letter for the number's kind.
+
+    That is the first of its group in `_TOKEN`, or "w" for a whole decimal such as 100.0.
+    """
+    first, *rest = marked.split(_MARK)
+    texts, kinds = [first, *(text[1:] for text in rest)], [text[0] for text in rest]
+    roles, keys = [], []
+    for index, kind in enumerate(kinds):
+        is_last = index + 1 == len(kinds)
+        role, key = _role(kind, texts[index], texts[index + 1], is_last)
+        roles.append(role)
+        keys.append(key)
+    words = [word for text in texts for word in conventions.words(text)]
+    label = frozenset(word for word in words if not _is_plain(word) and not _is_about_scores(word))
+    is_alias = any(map(conventions.ALIAS.fullmatch, words))
+    return Pattern(_MARK.join(texts), suffix, tuple(roles), tuple(keys), label, is_alias)
+
+
+def _role(kind: str, before: str, after: str, is_last: bool) -> tuple[Role, str]:
+    if kind in "th":
+        return Role.TIME if kind == "t" else Role.OTHER, ""
+    word = _singular(conventions.words(before)[-1]) if re.search(r"[A-Za-z]\d*[-_=. ]*$", before) else ""
+    # A word after the number counts it, as in 8epoch, unless that word has a number of its own.
+    unit = re.match(r"[-_]?([A-Za-z]+)" + (r"" if is_last else r"(?![A-Za-z]*[-_=]?$)"), after)
+    for counted in (word, _singular(unit[1].lower()) if unit else ""):
+        if counted in conventions.STEP_WORDS or counted in conventions.EPOCH_WORDS:
+            role = Role.STEP if counted in conventions.STEP_WORDS else Role.EPOCH
+            return role if kind in "iw" else Role.OTHER, word
+    if word in conventions.RUN_WORDS:
+        return Role.RUN, word
+    if word in conventions.PIECE_WORDS:
+        return Role.PIECE, word
+    if before.endswith("=") or kind in "dw" or word in conventions.METRIC_WORDS:
+        key = without_plain_words(re.split(r"[- ]", before.rstrip("-_= "))[-1])
+        return Role.SCORE if key and not conventions.NO_SCORE.fullmatch(key) else Role.OTHER, key
+    return Role.OTHER if word == "of" else Role.BARE, word
+
+
+def _singular(word: str) -> str:
+    return word if word.endswith("ss") else word.removesuffix("s")
+
+
+def _is_plain(word: str) -> bool:
+    word = _singular(word)
+    is_counting = word in conventions.STEP_WORDS or word in conventions.EPOCH_WORDS
+    return is_counting or word in conventions.PLAIN_WORDS or conventions.ALIAS.fullmatch(word) is not None
+
+
+def _is_about_scores(word: str) -> bool:
+    return word in conventions.METRIC_WORDS or word in conventions.VALIDATION_WORDS
+
+
+def without_plain_words(metric: str) -> str:
+    """The metric in `best_checkpoint_val_loss`."""
+    words = metric.strip("_.").split("_")
+    while words and _is_plain(words[0].lower()):
+        del words[0]
+    return "_".join(words)
 
 
 def without_copy_mark(name: str) -> str:
@@ -35,64 +179,71 @@ def is_named_as_average(name: str) -> bool:
     return frameworks.AVERAGE.fullmatch(SUFFIX.sub("", name)) is not None
 
 
-def info_from_name(file: File) -> TrainingInfo:
-    name = _telling_name(file)
-    lower = name.lower()
-    info = TrainingInfo(_integer(_STEP.search(lower)), _integer(_EPOCH.search(lower)))
-    for key, value, other_key, other_value in _SCORE.findall(name):
-        if not conventions.NO_SCORE.fullmatch(key or other_key):
-            info.scores[key or other_key] = float(value or other_value)
-    if file.is_folder and frameworks.SAVE_COUNTER.fullmatch(name):
-        info.epoch = _integer(_BARE_NUMBER.search(name))
-    if info.step is None and info.epoch is None:
-        info.bare_numbers = [_integer(match) or 0 for match in _BARE_NUMBER.finditer(lower)]
-    return info
-
-
-def _telling_name(file: File) -> str:
-    """Without what says nothing, and with its folder's name where that is part of what it says."""
-    name = SUFFIX.sub("", without_copy_mark(paths.name(file.path)))
-    name = frameworks.NAME_NOISE.sub("", frameworks.RANK_IN_PATH.sub("", name))
-    folder = paths.parent(paths.absolute(file.path))
-    if "=" in name:
-        while re.search(r"=.*[A-Za-z]$", paths.name(folder)):  # A metric such as val/acc made a folder.
-            name, folder = f"{paths.name(folder)}/{name}", paths.parent(folder)
-    elif not _NUMBER_OF_ITS_OWN.search(name) and conventions.may_be_step_folder(paths.name(folder)):
-        name = f"{paths.name(folder)}/{name}"
-    return name
-
-
-def _integer(match: re.Match[str] | None) -> int | None:
-    return int(next(filter(None, match.groups())).replace("k", "000")) if match else None
-
-
-def interpret_bare_numbers(run: Sequence[TrainingInfo], unreadable: Collection[TrainingInfo] = ()) -> None:
-    """Let a bare number serve as the step and as the epoch, unless the checkpoints show which it is."""
-    numbered = [info for info in run if info.bare_numbers]
-    numbers = _telling_numbers(numbered)
-    if not numbers:
-        return
-    pairs = list(zip(numbered, numbers, strict=True))
-    unreadable_ids = set(map(id, unreadable))
-    readable = [(info, number) for info, number in pairs if id(info) not in unreadable_ids]
-    # A name and an envelope may count epochs from 0 and from 1.
-    is_epoch = any(info.epoch is not None for info in numbered) and all(
-        info.epoch is not None and abs(info.epoch - number) <= 1 for info, number in readable
+@lru_cache(1024)
+def is_named_for_state(stem: str) -> bool:
+    """As `meta` or `eval_results` is, and `config` is not."""
+    words = conventions.words(stem)
+    return (
+        bool(words)
+        and all(
+            _is_plain(word) or _is_about_scores(word) or _singular(word) in conventions.STATE_WORDS
+            for word in words
+        )
+        and not {"log", "logs", "best"}.intersection(words)
     )
-    fits_as_step = all(info.step in (None, number) for info, number in pairs)
-    fits_as_epoch = all(info.epoch is None and info.step != number for info, number in pairs)
-    for info, number in pairs:
-        if info.step is None and fits_as_step and not is_epoch:
-            info.step = number
-        if info.epoch is None and (is_epoch or fits_as_epoch):
-            info.epoch = number
-        info.bare_numbers = []
 
 
-def _telling_numbers(numbered: list[TrainingInfo]) -> tuple[int, ...]:
-    """One for each name: of several, the first that varies. None at all, if that does not tell all apart."""
-    columns = list(zip(*(info.bare_numbers for info in numbered), strict=False))
-    for column in columns:
-        if len(set(column)) > 1:
-            return column if len(set(column)) == len(column) else ()
-    return columns[-1] if columns else ()
+@lru_cache(8192)
+def is_step_folder(name: str) -> bool:
+    """Whether the name says that the folder is of one step: `step_500`, `epoch=3`, `checkpoint-500`."""
+    parsed = parse(name)
+    pattern = parsed.pattern
+    if parsed.has_position:
+        return not (pattern.label and "epochs" in name.lower())  # That is how long a run is.
+    numbered = (key for key, role in zip(pattern.keys, pattern.roles, strict=True) if role is Role.BARE)
+    is_dated = Role.TIME in pattern.roles and conventions.words(name)[:1] in (["ckpt"], ["checkpoint"])
+    return is_dated or not conventions.SNAPSHOT_WORDS.isdisjoint(numbered)
+
+
+def is_plain_folder(name: str) -> bool:
+    """Whether it is named for checkpoints at large, as `weights` or `best` is, and not for a run."""
+    parsed = parse(name)
+    return not parsed.pattern.label and not parsed.numbers
+
+
+def is_alias_folder(name: str) -> bool:
+    return parse(name).pattern.is_alias and is_plain_folder(name)
+
+
+def is_half_a_name(folder: str) -> bool:
+    """A metric with a slash, such as val/acc, turns the start of a name into a folder."""
+    return "=" in folder and folder[-1].isalpha()
+
+
+def of_file(file: File) -> Name:
+    """Its name, after those of its folders where they are part of what it says."""
+    name, folder = paths.name(file.path), paths.parent(file.path)
+    parsed = parse(name)
+    if "=" in name:
+        folder = paths.parent(paths.absolute(file.path))
+        while is_half_a_name(paths.name(folder)):
+            name, folder = f"{paths.name(folder)}/{name}", paths.parent(folder)
+        return parse(name)
+    if parsed.has_position or is_step_folder(name):
+        return parsed
+    outer, inner = _folders_above(folder if paths.is_url(folder) else paths.absolute(folder))
+    has_own_number = Role.BARE in parsed.pattern.roles and re.search(r"(?<![A-Za-z\d])\d", name)
+    if is_step_folder(inner) or ((inner.isdigit() or is_alias_folder(inner)) and not has_own_number):
+        return parse(f"{inner}/{name}")
+    return parse(f"{outer}/{inner}/{name}") if is_step_folder(outer) else parsed
+
+
+@lru_cache(64)
+def _folders_above(folder: str) -> tuple[str, str]:
+    return paths.name(paths.parent(folder)), paths.name(folder)
+
+
+def info_from(name: Name) -> TrainingInfo:
+    """What it says by itself. Bare numbers and hyphens mean more among other names."""
+    scores = {key: float(text.lstrip(DASH)) for key, text in name.written_scores().items()}
+    return TrainingInfo(*name.position, name.time, scores=scores)

@@ -1,6 +1,7 @@
 """Walk a checkpoint's tree, and list its sections and optimizers. `entries.py` says which is which."""
 
 import copy
+import re
 from collections import OrderedDict
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field
@@ -9,13 +10,17 @@ from typing import Any, NamedTuple
 from distavg import frameworks, limits
 from distavg.discovery import entries
 from distavg.discovery.entries import Kind
-from distavg.errors import InputError, listing
+from distavg.errors import Advice, InputError, listing
 from distavg.formats import inert
 from distavg.formats.blocks import Stored, Tensor
 from distavg.formats.checkpoint import Checkpoint
 from distavg.formats.footprint import check_tensor_count, check_value_count
 from distavg.formats.headers import nesting
 from distavg.formats.inert import Node, Path
+from distavg.frameworks import conventions
+from distavg.options import Declared
+
+_NONE_DECLARED = Declared()
 
 
 @dataclass
@@ -45,17 +50,61 @@ class Structure:
 
 
 def find_structure(
-    checkpoint: Checkpoint, declared: Collection[str] = (), unshare: bool = False
+    checkpoint: Checkpoint, declared: Declared = _NONE_DECLARED, unshare: bool = False
 ) -> Structure:
     """`declared` paths are sections, whatever they hold. `unshare` gives every name an object of its own."""
-    walker = _Walker(checkpoint.path, declared, unshare)
+    walker = _Walker(checkpoint.path, declared.sections, unshare)
     with nesting(checkpoint.path):
         for name, tree in checkpoint.trees.items():
             walker.visit_root(tree, (name,) if name else ())
     found = walker.found
+    if declared.only and declared.only not in found.sections:
+        _carve(found.sections, declared.only)
     found.sections = {name: section for name, section in found.sections.items() if section.tensors}
     check_tensor_count(checkpoint.path, sum(len(section.tensors) for section in found.sections.values()))
     return found
+
+
+def _carve(sections: dict[str, Section], name: str) -> None:
+    """Make a section of the tensors in another whose names start alike, as `net.` in `state_dict.net`."""
+    around = [outer for outer in sections if name.startswith(outer + ".")]
+    if around:
+        outer = max(around, key=len)
+        start = name[len(outer) + 1 :]
+    elif "" in sections and name not in conventions.NAMES_FOR_BARE:
+        outer, (first, _, rest) = "", name.partition(".")
+        start = rest if first in conventions.NAMES_FOR_BARE else name
+    else:
+        return
+    whole = sections[outer]
+    prefix = re.compile(rf"(?:{frameworks.ANY_WRAPPER.pattern})*?{re.escape(start)}\.")
+
+    def take(entries: dict[str, Any]) -> dict[str, Any]:
+        inside = {key: match.end() for key in entries if (match := prefix.match(key))}
+        return {key[end:]: entries.pop(key) for key, end in inside.items()}
+
+    container: dict[str, Any] = OrderedDict()
+    if isinstance(versions := getattr(whole.container, "_metadata", None), dict):
+        by_layer = take({f"{layer}.": version for layer, version in versions.items()})
+        vars(container)["_metadata"] = OrderedDict(
+            (layer[:-1], version) for layer, version in by_layer.items()
+        )
+    sections[name] = Section(name, container, take(whole.values), take(whole.tensors), take(whole.packed))
+
+
+def set_aside_others(checkpoint: Checkpoint, declared: Declared) -> None:
+    """Of its members, leave in its trees only those that have a section."""
+    others = {}
+    for name, tree in checkpoint.trees.items() if len(checkpoint.trees) > 1 else ():
+        walker = _Walker(
+            checkpoint.path, [*declared.sections, *(f"{name}.{s}" for s in declared.sections)], False
+        )
+        with nesting(checkpoint.path):
+            walker.visit_root(tree, (name,))
+        if not (walker.found.problem or any(section.tensors for section in walker.found.sections.values())):
+            others[name] = bool(walker.found.optimizers) or entries.is_optimizer("", tree)
+    if others:
+        checkpoint.set_aside(others)
 
 
 def main_section(names: Collection[str]) -> str | None:
@@ -75,7 +124,8 @@ def require_main(names: Collection[str], path: str) -> str:
     main = main_section(names)
     if main is None:
         raise InputError(
-            f"{path} has the sections {listing(names)}, and none is the main one. Choose with --only."
+            f"{path} has the sections {listing(names)}, and none is the main one. Choose with --only.",
+            advice=[Advice.use(only=name) for name in names],
         )
     return main
 

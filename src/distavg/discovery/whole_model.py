@@ -1,8 +1,9 @@
 """Refuse a checkpoint that holds no whole model: no tensors, placeholders, or one rank's shard."""
 
 from distavg import frameworks, storage
+from distavg.discovery import names
 from distavg.discovery.sections import Structure
-from distavg.errors import InputError
+from distavg.errors import Advice, InputError
 from distavg.formats import inert
 from distavg.formats.checkpoint import Checkpoint
 from distavg.storage import paths
@@ -16,15 +17,32 @@ def require_whole_model(checkpoint: Checkpoint, structure: Structure) -> None:
         raise InputError(
             f"{path} holds no model tensors. If some have an unusual name, give it with --section PATH."
         )
+    _refuse_packed_run(checkpoint)
+    files = [paths.name(name) for name in checkpoint.models] or [paths.name(path)]
     for section in structure.sections.values():
         for refusal in frameworks.REFUSALS:
             shapes = ((name, tensor.stored.shape) for name, tensor in section.tensors.items())
-            if reason := refusal(paths.name(path), shapes):
+            if reason := refusal(files[0], shapes):
                 raise InputError(f"{path} {reason}")
+    if len(checkpoint.models) > 1:  # Each rank's member is averaged with its own kind.
+        return
     if _says_it_is_a_shard(checkpoint, structure) or _is_named_as_shard(path):
         raise InputError(
-            f"{path} is one rank's shard of a model. Merge each checkpoint's shards with its framework's "
-            "own tool, and average the results."
+            f"{path} is one rank's shard of a model. Give the folders that hold each step's shards, or merge "
+            "the shards with their framework's own tool."
+        )
+
+
+def _refuse_packed_run(checkpoint: Checkpoint) -> None:
+    """An archive whose members state different steps is a run, and no checkpoint."""
+    if not any(file.inside for file in checkpoint.files.values()):
+        return
+    steps = {part for model in checkpoint.models for part in model.split("/") if names.is_step_folder(part)}
+    if len({names.parse(step).numbers for step in steps}) > 1:
+        scheme = checkpoint.form.format.split()[0]
+        inside = Advice.give(f"{scheme}://::{checkpoint.path}")
+        raise InputError(
+            f"{checkpoint.path} holds a run. To average its checkpoints, give {inside}", advice=[inside]
         )
 
 

@@ -12,7 +12,7 @@ from distavg.engine.arrays.base import Array, Arrays
 from distavg.engine.buckets import Piece
 from distavg.engine.reading import read_piece
 from distavg.engine.source_reader import SourceReader
-from distavg.errors import InputError
+from distavg.errors import Advice, InputError
 from distavg.formats.dtypes import DTYPES, SIZES
 from distavg.planning.tasks import Row
 
@@ -87,10 +87,12 @@ def _read_again(
 
 def check_variance(piece: Piece, values: Any) -> None:
     if (index := _first(values < 0)) is not None:
+        keep = Advice.use(exclude=f"*{piece.recipe.variance}")
         raise InputError(
             f"With these negative coefficients, {_name_at(piece, index)!r} comes to {values[index]:.3g}, "
             "and a variance cannot be negative. "
-            f"Pass --exclude '*{piece.recipe.variance}' to keep the reference's."
+            f"Pass {keep} to keep the reference's.",
+            advice=[keep],
         )
 
 

@@ -33,10 +33,15 @@ class Sampler:
 
     def __init__(self, tasks: Sequence[Task]) -> None:
         averaged = [task for task in tasks if task.recipe.rule is Rule.AVERAGE and task.count]
+        # A cast is an average of one, such as the base's, and tells nothing.
+        averaged = [
+            task for task in averaged if any(len(row.coefficients) > 1 for row in task.recipe.rows)
+        ] or averaged
         matrices = [task for task in averaged if len(task.shape) > 1 and task.count >= _FEWEST_NUMBERS]
         self.is_telling = bool(matrices)
         chosen = matrices or averaged
         self.tasks = chosen[:: -(-len(chosen) // _TENSORS) or 1]
+        self.reference = self.tasks[0].recipe.rows[0].verbatim_source if self.tasks else 0
         # From the middle: the first rows of an embedding tend to be padding.
         self._starts = {id(task): max(0, task.count - _NUMBERS) // 4 * 2 for task in self.tasks}
         self.samples: Samples = {}

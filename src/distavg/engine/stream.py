@@ -50,7 +50,7 @@ def stream(
     )
     gathered = comm.gather((account, sampler.samples))
     samples = {source: taken for _, of_rank in gathered for source, taken in of_rank.items()}
-    newest = max(samples, default=0)
+    newest = sampler.reference
     notices = sample.notices(sample.distances(samples, newest), names, newest) if sampler.is_telling else []
     if summer.differing:
         differing = listing(map(repr, summer.differing))

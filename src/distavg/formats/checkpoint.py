@@ -56,6 +56,15 @@ class Form:
     format: str
     metadata: dict[str, str] | None = None  # Text that it has in place of an envelope.
 
+    def of_section(self, section: str) -> "Form":
+        """The form in which this section is written by itself."""
+        return self
+
+    @property
+    def has_optimizer_files(self) -> bool:
+        """Whether optimizer state would lie outside the trees."""
+        return False
+
 
 @dataclass(eq=False)
 class Checkpoint:
@@ -66,6 +75,9 @@ class Checkpoint:
     extents: Extents
     record: str | None = None  # What distavg noted in it, if it is an average.
     configs: dict[str, Any] = field(default_factory=dict)
+    files: dict[str, File] = field(default_factory=dict)  # Its members, if it is a folder or an archive.
+    models: tuple[str, ...] = ()  # The names of the members that `trees` come from, also of a lone one.
+    envelopes: list[Any] = field(default_factory=list)  # The trees of members that hold no model.
 
     @property
     def path(self) -> str:
@@ -75,6 +87,9 @@ class Checkpoint:
     def tree(self) -> Any:
         """All of it, as one value."""
         return next(iter(self.trees.values())) if len(self.trees) == 1 else self.trees
+
+    def set_aside(self, trees: dict[str, bool]) -> None:
+        """Treat these of its members as files that hold no model. True marks optimizer state."""
 
     def locate(self, tensors: Iterable[Tensor]) -> None:
         """Fill in the blocks of these tensors, in a format where that takes further reads."""

@@ -22,7 +22,7 @@ from distavg.formats.pickles import pickler, unpickler
 from distavg.formats.pickles.pickler import Place
 from distavg.storage import File, manifest
 
-METADATA = ".metadata"
+METADATA, DATA_SUFFIX = ".metadata", ".distcp"
 _MODULE = "torch.distributed.checkpoint.metadata"
 _CHUNK_BYTES = 64 << 20  # dcp.load reads a whole chunk for any part of it.
 _FILE_BYTES = 4 << 30
@@ -53,8 +53,8 @@ class DcpForm(Form):
 
 @dataclass(eq=False)
 class DcpCheckpoint(Checkpoint):
-    files: dict[str, File] = field(default_factory=dict)
     chunks: dict[Tensor, list[Item]] = field(default_factory=dict)  # Of the tensors not yet located.
+    blobs: set[Blob] = field(default_factory=set)  # Its own: a tree may have those of several folders.
     _numbers: dict[str, int] = field(default_factory=dict)
 
     def locate(self, tensors: Iterable[Tensor]) -> None:
@@ -101,7 +101,7 @@ class DcpCheckpoint(Checkpoint):
         return parsed.tree
 
     def unpack(self, value: Any) -> Any:
-        if isinstance(value, Blob):
+        if isinstance(value, Blob) and value in self.blobs:
             return self._load([value.item])[0]
         if isinstance(value, dict | list):
             for key, child in inert.children(value):
@@ -114,9 +114,9 @@ def _size(value: Any) -> Shape:
     return checked_shape(value.args[0])
 
 
-def _read(path: str, files: dict[str, File]) -> DcpCheckpoint:
+def read(path: str, files: dict[str, File], extents: Extents | None = None) -> DcpCheckpoint:
     form = DcpForm(path, FORMAT.name)
-    checkpoint = DcpCheckpoint(form, {"": {}}, Extents(), files=files)
+    checkpoint = DcpCheckpoint(form, {"": {}}, extents or Extents(), files=files)
     checkpoint.extents.add_file(file := files[METADATA])
     if manifest.NAME in files:
         checkpoint.record = storage.read_text(files[manifest.NAME])
@@ -145,7 +145,8 @@ def _leaf(
     checkpoint: DcpCheckpoint, name: str, entry: dict[str, Any], places: dict[Any, Item]
 ) -> Tensor | Blob:
     if "chunks" not in entry:
-        return Blob(places[name, None])
+        checkpoint.blobs.add(blob := Blob(places[name, None]))
+        return blob
     dtype, shape = entry["properties"].states[0][0].name, _size(entry["size"])
     if dtype not in SIZES:
         raise ValueError(f"{name!r} has an unknown dtype ({dtype})")
@@ -199,7 +200,7 @@ class _DataFiles:
 
     def add(self, key: dict[str, Any], item: FileLayout) -> None:
         if self._position >= _FILE_BYTES:
-            self._file, self._position = f"__0_{len(self.files)}.distcp", 0
+            self._file, self._position = f"__0_{len(self.files)}{DATA_SUFFIX}", 0
         self.files.setdefault(self._file, []).extend(item)
         where = {"relative_path": self._file, "offset": self._position, "length": size_of(item)}
         info = instance("torch.distributed.checkpoint.filesystem", "_StorageInfo", where)
@@ -208,10 +209,13 @@ class _DataFiles:
 
 
 def _lay_out(output: str, contents: Contents, record: RecordText) -> Layout:
-    form = contents.form
+    return Layout(file_layouts(contents.tree, contents.form, contents))
+
+
+def file_layouts(tree: Any, form: Form, contents: Contents) -> dict[str, FileLayout]:
     assert isinstance(form, DcpForm)
     data, entries, paths = _DataFiles(), {}, {}
-    for path, value in _flatten(contents.tree, (), form.leaves if contents.only is None else None):
+    for path, value in _flatten(tree, (), form.leaves if contents.only is None else None):
         name = inert.dotted(path)
         paths[name] = path
         if tensor := inert.as_tensor(value):
@@ -230,7 +234,7 @@ def _lay_out(output: str, contents: Contents, record: RecordText) -> Layout:
         "storage_meta": None,
         "version": "1.0.0",
     }
-    return Layout({**data.files, METADATA: [pickler.dumps(instance(_MODULE, "Metadata", state))]})
+    return {**data.files, METADATA: [pickler.dumps(instance(_MODULE, "Metadata", state))]}
 
 
 def _flatten(value: Any, path: Path, leaves: set[Path] | None) -> Iterator[tuple[Path, Any]]:
@@ -275,7 +279,7 @@ def _tensor_entry(slot: Slot, boxes: list[tuple[Shape, Shape]]) -> Node:
 FORMAT = FolderFormat(
     name="DCP folder",
     detect=lambda names: METADATA in names,
-    read=_read,
+    read=read,
     lay_out=_lay_out,
     has_components=False,
 )

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 from zlib_ng.zlib_ng import crc32
 
 from distavg.formats.contents import Slot
+from distavg.report import EntrySummary
 from distavg.storage import File
 
 _PENDING_CRC = "--------"
@@ -52,6 +53,7 @@ class Layout:
 
     files: dict[str, FileLayout]
     notices: list[str] = field(default_factory=list)  # What the format had to leave out.
+    members: list[EntrySummary] = field(default_factory=list)  # The reference's that hold no model.
 
     @property
     def is_folder(self) -> bool:

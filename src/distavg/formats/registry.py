@@ -1,11 +1,12 @@
 """Every format, and the one way from the rest of distavg to them."""
 
+import posixpath
 import re
 from collections.abc import Collection
 
 from distavg import storage
-from distavg.errors import OutputError
-from distavg.formats import base, dcp, huggingface, safetensors, torch_save
+from distavg.errors import Advice, OutputError
+from distavg.formats import base, dcp, members, safetensors, torch_save
 from distavg.formats.base import FileFormat, FolderFormat, Format
 from distavg.formats.checkpoint import Checkpoint, Extents
 from distavg.formats.contents import Contents
@@ -13,12 +14,32 @@ from distavg.formats.headers import nesting
 from distavg.formats.layout import Layout, RecordText, deferred
 from distavg.storage import File, manifest, paths
 
-# The first that fits is taken. A folder that none detects is read as the last, which looks in subfolders too.
-FILE_FORMATS: list[FileFormat] = [torch_save.ZIP, torch_save.LEGACY, safetensors.FORMAT]
-FOLDER_FORMATS: list[FolderFormat] = [dcp.FORMAT, huggingface.FORMAT]
+# The first that fits is taken. A folder that none detects is read as the last.
+FILE_FORMATS: list[FileFormat] = [
+    torch_save.ZIP,
+    torch_save.LEGACY,
+    safetensors.FORMAT,
+    members.ZIP,
+    members.TAR,
+]
+FOLDER_FORMATS: list[FolderFormat] = [dcp.FORMAT, members.HUGGING_FACE, members.FOLDER]
+_NEVER_WRITTEN = (
+    ".onnx",
+    ".gguf",
+    ".ggml",
+    ".h5",
+    ".keras",
+    ".npz",
+    ".msgpack",
+    ".tflite",
+    ".pb",
+    ".gz",
+    ".tgz",
+)
 
 _SUFFIXES = sorted({suffix for known in FILE_FORMATS for suffix in known.suffixes}, reverse=True)
 SUFFIX = re.compile(rf"({'|'.join(map(re.escape, _SUFFIXES))})(?=$|\.)")  # Also as in `model.pt.ep3`.
+ARCHIVE_SUFFIXES = tuple(suffix for known in FILE_FORMATS if known.is_archive for suffix in known.suffixes)
 
 
 def is_checkpoint_file(file: File) -> bool:
@@ -30,18 +51,18 @@ def detect_folder(names: Collection[str]) -> FolderFormat | None:
     return next((known for known in FOLDER_FORMATS if known.detect(names)), None)
 
 
-def is_shard(name: str) -> bool:
-    return any(known.is_shard(name) for known in FOLDER_FORMATS)
+def shards_among(files: dict[str, File]) -> set[str]:
+    return {name for known in FOLDER_FORMATS for name in known.shards(files)}
 
 
 def read(file: File) -> Checkpoint:
     """A checkpoint's headers."""
     if not file.is_folder:
         return base.read_file(file, FILE_FORMATS, Extents())
-    members = storage.children(file.path)
-    if manifest.NAME in members:
+    children = storage.children(file.path)
+    if manifest.NAME in children:
         manifest.check_finished(file.path)
-    return (detect_folder(members) or FOLDER_FORMATS[-1]).read(file.path, members)
+    return (detect_folder(children) or FOLDER_FORMATS[-1]).read(file.path, children)
 
 
 def _references_format(contents: Contents) -> Format:
@@ -52,24 +73,38 @@ def default_suffix(contents: Contents) -> str:
     inherited = _references_format(contents)
     if not isinstance(inherited, FileFormat):
         return ""
-    suffix = SUFFIX.search(paths.name(contents.form.path))
-    return suffix[0] if suffix else inherited.suffixes[0]
+    name = paths.name(contents.form.path)
+    if inherited.is_archive:
+        return posixpath.splitext(name)[1]
+    suffix = SUFFIX.search(name)
+    return suffix[0] if suffix and suffix[0] not in ARCHIVE_SUFFIXES else inherited.suffixes[0]
 
 
 def output_format(path: str, contents: Contents) -> Format:
     """The one that the path's suffix names, or else the reference's."""
-    named = (known for known in FILE_FORMATS if paths.name(path).endswith(known.suffixes))
-    return next(named, None) or _references_format(contents)
+    name, inherited = paths.name(path), _references_format(contents)
+    named = next((known for known in FILE_FORMATS if name.endswith(known.suffixes)), inherited)
+    is_other_archive = named is not inherited and isinstance(named, FileFormat) and named.is_archive
+    if is_other_archive or name.lower().endswith(_NEVER_WRITTEN):
+        stem, suffix = posixpath.splitext(name)
+        other = Advice.use(output=paths.join(paths.parent(path), stem + default_suffix(contents)))
+        raise OutputError(
+            f"{path} would be no {suffix} file: this average is written as its reference is "
+            f"({inherited.name}), or as a .pt or .safetensors file. Pass {other}.",
+            advice=[other],
+        )
+    return named
 
 
 def lay_out(path: str, contents: Contents, record: RecordText) -> Layout:
     """An output as files of bytes and holes. It changes nothing in `contents`."""
     chosen, inherited = output_format(path, contents), _references_format(contents)
-    has_optimizer_files = isinstance(inherited, FolderFormat) and inherited.has_components
-    if contents.keep_optimizer and has_optimizer_files and chosen is not inherited:
+    if contents.keep_optimizer and contents.form.has_optimizer_files and chosen is not inherited:
         raise OutputError("--keep-optimizer copies a folder's optimizer files, so it needs a folder output.")
     with nesting(contents.form.path):
         layout = chosen.lay_out(path, contents, record)
+    if chosen is not inherited and isinstance(contents.form, members.MembersForm):
+        layout.members = members.account_for(contents.form, {}, contents.form.left_out)
     record.bind_layout(layout)
     if layout.is_folder:
         layout.files[manifest.NAME] = [deferred(lambda: record.text(indent=2).encode() + b"\n")]

@@ -6,7 +6,7 @@ from functools import lru_cache
 from typing import Any
 
 from distavg import frameworks
-from distavg.errors import FormatError, OutputError, listing
+from distavg.errors import Advice, FormatError, OutputError, listing
 from distavg.formats import inert
 from distavg.formats.base import FileFormat
 from distavg.formats.blocks import Block, Shape, Stored, Tensor, checked_shape, row_major
@@ -57,9 +57,11 @@ def _read(window: Window, extents: Extents, file: int) -> Checkpoint:
 def _lay_out(path: str, contents: Contents, record: RecordText) -> Layout:
     if len(contents.sections) > 1:
         names = listing(name or "tensors at the top" for name in contents.sections)
+        one = Advice.use(only=next(filter(None, contents.sections)))
         raise OutputError(
             f"{path} can hold one section, and the checkpoints have {names}. "
-            f"Write a .pt file, or choose one, as in --only {next(filter(None, contents.sections))}."
+            f"Write a .pt file, or choose one, as in {one}.",
+            advice=[one],
         )
     if contents.keep_optimizer:
         raise OutputError(f"{path} cannot hold optimizer state. Write a .pt file, or drop --keep-optimizer.")

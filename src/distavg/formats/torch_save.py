@@ -23,7 +23,7 @@ _RECORD = "distavg.json"
 
 
 def read_zip(window: Window, extents: Extents, file: int) -> Checkpoint:
-    path, directory = window.file.path, Archive(window)
+    path, directory = window.file.path, Archive(window, "data.pkl")
     check_tensor_count(path, len(directory.infos))
     if "constants.pkl" in directory.infos:
         raise FormatError(
@@ -121,7 +121,7 @@ def assemble(pickled: bytes, storages: dict[str, Any], record: RecordText | None
     entries["version"] = b"3\n"
     if record:
         entries[_RECORD] = deferred(lambda: record.text().encode())
-    return zip_archive.file_layout(entries)
+    return zip_archive.file_layout(entries, "archive/")
 
 
 ZIP = FileFormat(

@@ -1,15 +1,18 @@
-"""Zip archives as torch.save makes them: uncompressed entries, each aligned to 64 bytes."""
+"""Zip archives as checkpoints use them: uncompressed entries, each aligned to 64 bytes."""
 
 import struct
 import zipfile
+from collections.abc import Mapping
 from functools import partial
 
-from zlib_ng.zlib_ng import crc32
+from zlib_ng.zlib_ng import crc32, crc32_combine
 
 from distavg.errors import FormatError
+from distavg.formats.base import OtherFormat
 from distavg.formats.footprint import check_tensor_count
 from distavg.formats.headers import Window, truncated
-from distavg.formats.layout import Deferred, FileLayout, Hole
+from distavg.formats.layout import Deferred, FileLayout, Hole, size_of
+from distavg.storage import File
 
 MAGIC = b"PK\x03\x04"
 _ALIGNMENT = 64
@@ -22,14 +25,14 @@ _END64 = struct.Struct("<32xQ")  # The zip64 end record, up to its count of entr
 _END64_MAGIC = b"PK\x06\x06"
 _OTHER_ENTRIES = 16  # Those that hold no tensor.
 
-Content = bytes | Hole | Deferred
-_Checked = int | Hole | Deferred  # A CRC, or what will have one.
+Content = bytes | Hole | Deferred | FileLayout  # A File in it is a member of another zip.
+_Checked = int | Hole | Deferred | FileLayout  # A CRC, or what will have one.
 
 
 class Archive:
-    """The directory of a zip, with names taken relative to torch's prefix."""
+    """The directory of a zip. With an `anchor`, names are relative to the folder that has that entry."""
 
-    def __init__(self, window: Window) -> None:
+    def __init__(self, window: Window, anchor: str | None = None) -> None:
         self._window = window
         check_tensor_count(window.file.path, _stated_count(window) - _OTHER_ENTRIES)
         try:
@@ -37,13 +40,12 @@ class Archive:
         except zipfile.BadZipFile:
             raise truncated(window.file.path) from None
         infos = directory.infolist()
-        pickle = next((i.filename for i in infos if i.filename.rpartition("/")[2] == "data.pkl"), None)
-        if pickle is None:
-            raise FormatError(f"{window.file.path} is a zip archive, but not one that torch.save wrote.")
-        prefix = pickle.removesuffix("data.pkl")
+        first = next((i for i in infos if anchor in (None, i.filename.rpartition("/")[2])), None)
+        if first is None:
+            raise OtherFormat
+        prefix = first.filename.removesuffix(anchor) if anchor else ""
         self.infos = {i.filename[len(prefix) :]: i for i in infos if i.filename.startswith(prefix)}
         self._starts = _infer_starts(infos, directory.start_dir)
-        first = self.infos["data.pkl"]
         if self._starts and self._starts[first] != self._read_start(first):
             self._starts = {}
 
@@ -102,14 +104,15 @@ def _infer_starts(infos: list[zipfile.ZipInfo], end: int) -> dict[zipfile.ZipInf
     return starts
 
 
-def file_layout(contents: dict[str, Content]) -> FileLayout:
+def file_layout(contents: Mapping[str, Content], prefix: str = "") -> FileLayout:
     """An archive that is written front to back: each CRC follows its data."""
     items: FileLayout = []
     entries = []
     position = 0
     for name, content in contents.items():
-        encoded = f"archive/{name}".encode()
-        size = len(content) if isinstance(content, bytes) else content.size
+        encoded = (prefix + name).encode()
+        body: FileLayout = content if isinstance(content, list) else [content]
+        size = size_of(body)
         wide = size >= _MAX32
         extra = struct.pack("<2H2Q", 1, 16, 0, 0) if wide else b""
         padding = -(position + _LOCAL.size + len(encoded) + len(extra) + 4) % _ALIGNMENT
@@ -120,7 +123,7 @@ def file_layout(contents: dict[str, Content]) -> FileLayout:
         # What is deferred keeps a CRC and not the bytes, which outputs may then share.
         checked = crc32(content) if isinstance(content, bytes) else content
         descriptor = Deferred(24 if wide else 16, partial(_descriptor, checked, size))
-        items += (header + encoded + extra, content, descriptor)
+        items += (header + encoded + extra, *body, descriptor)
         entries.append((encoded, checked, size, position))
         position += len(header) + len(encoded) + len(extra) + size + descriptor.size
     size = sum(_CENTRAL.size + len(name) + len(_zip64_extra(n, at)) for name, _, n, at in entries)
@@ -129,7 +132,17 @@ def file_layout(contents: dict[str, Content]) -> FileLayout:
     return items
 
 
-def _crc(content: _Checked) -> int:
+def _crc(content: _Checked | bytes | File) -> int:
+    if isinstance(content, list):
+        whole = 0
+        for item in content:
+            whole = crc32_combine(whole, _crc(item), size_of([item]))
+        return whole
+    if isinstance(content, File):
+        assert content.inside and content.inside.crc is not None
+        return content.inside.crc
+    if isinstance(content, bytes):
+        return crc32(content)
     if isinstance(content, Deferred):
         return crc32(content.make())
     return content.crc if isinstance(content, Hole) else content

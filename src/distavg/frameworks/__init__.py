@@ -7,7 +7,7 @@ import importlib
 import pkgutil
 import re
 from collections.abc import Collection, Container
-from typing import Any
+from typing import Any, cast
 
 from distavg.frameworks.base import Framework, TensorNames
 
@@ -31,9 +31,20 @@ def _hooks(field: str) -> list[Any]:
     return [hook for framework in ALL if (hook := getattr(framework, field))]
 
 
+class _LazyPattern:
+    """Compiled when it is first used, since a short job needs few of them."""
+
+    def __init__(self, pattern: str, flags: int) -> None:
+        self._arguments = pattern, flags
+
+    def __getattr__(self, name: str) -> Any:
+        method = vars(self)[name] = getattr(re.compile(*self._arguments), name)
+        return method
+
+
 def _pattern(*fields: str, within: str = "{}", flags: int = 0) -> re.Pattern[str]:
     alternatives = "|".join(pattern for field in fields for pattern in _pooled(field))
-    return re.compile(within.format(f"(?:{alternatives})"), flags)
+    return cast(re.Pattern[str], _LazyPattern(within.format(f"(?:{alternatives})"), flags))
 
 
 class _TensorKind:
@@ -60,13 +71,15 @@ UNREADABLE = {kind: why for framework in ALL for kind, why in framework.unreadab
 
 STEPS, EPOCHS, SCORES = _pooled("steps"), _pooled("epochs"), _pooled("scores")
 SETTINGS_GROUP = _pattern("settings_groups")
-OWN_SCORES, LOGS = _hooks("own_scores"), _hooks("log")
+DESCRIBERS = _hooks("describe")
 
 _PART_OF_NAME = r"(?<![^.]){}\."
 SURE_WRAPPER = _pattern("wrappers", within=_PART_OF_NAME)
 ANY_WRAPPER = _pattern("wrappers", "outer_wrappers", within=_PART_OF_NAME)
 OUTER_WRAPPERS, WRAPPER_STATE = _pooled("outer_wrappers"), _pooled("wrapper_state")
-UNWRAPS = _hooks("unwrap")
+UNWRAPS, CAVEATS = _hooks("unwrap"), _hooks("caveat")
+OLD_NAMES = {new: old for framework in ALL for new, old in framework.old_names.items()}
+TIED_HEAD, EMBEDDING, TIE_SETTINGS = _pattern("tied_heads"), _pattern("embeddings"), _pooled("tie_settings")
 is_counter, is_derived, is_scaled = _TensorKind("counters"), _TensorKind("derived"), _TensorKind("scaled")
 OPTIONAL, PACKED = _pattern("optional"), _pattern("packed")
 PACKED_CONTAINERS = _pooled("packed_containers")
@@ -74,6 +87,7 @@ OPAQUE, VARIANCES = _pooled("opaque"), _pooled("variances")
 RENAMING = [framework.name for framework in ALL if framework.renames_tensors]
 
 ADAPTER_TENSOR, ADAPTER_CONFIGS = _pattern("adapter_tensors"), _pooled("adapter_configs")
+TOKENIZER_FILE = _pattern("tokenizer_files")
 DTYPE_SETTINGS, CONTENT_HASH = _pooled("dtype_settings"), _pattern("content_hashes", flags=re.IGNORECASE)
 VOLATILE_SETTING, UNORDERED_SETTING = _pattern("volatile_settings"), _pattern("unordered_settings")
 
@@ -89,7 +103,10 @@ COPY_MARK, NAME_NOISE, SAVE_COUNTER = (
 )
 
 MODEL_STEMS, WEIGHT_STEMS = _pooled("model_stems"), _pooled("weight_stems")
+ADAPTER_STEMS, LOADING_HINTS = _pooled("adapter_stems"), _hooks("loading_hint")
+NEEDS_EVERY_MEMBER = frozenset(_pooled("needs_every_member"))
 MARKER_FILES = frozenset(_pooled("marker_files"))
-COMPONENT_FOLDER, SKIPPED_FOLDER = _pattern("component_folders"), _pattern("skipped_folders")
+COMPONENT_FOLDER, LOG_FOLDER = _pattern("component_folders"), _pattern("log_folders")
+OPTIMIZER_FOLDER, RESUME_COPY = _pattern("optimizer_folders"), _pattern("resume_copies")
 FURTHER_MODEL, WEIGHT_FILE = _pattern("further_models"), _pattern("weight_files")
 SETTINGS_FILE, OPTIMIZER_FILE = _pattern("settings_files"), _pattern("optimizer_files")

@@ -8,5 +8,5 @@ FRAMEWORK = Framework(
     save_counters=(r"checkpoint_\d+",),
     further_models=(r"(pytorch_)?model_[1-9]\.(safetensors|bin)",),
     weight_files=(r"custom_checkpoint_\d+\.pkl",),
-    skipped_folders=(r"optimizer_\d+",),
+    optimizer_folders=(r"optimizer_\d+",),
 )

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple, Protocol
+from typing import Any, Literal, NamedTuple, Protocol
 
 Paths = tuple[str, ...]  # Dotted paths into a checkpoint.
 Patterns = tuple[str, ...]  # Regular expressions, each for a whole name unless it says otherwise.
@@ -14,6 +14,39 @@ class TensorNames(NamedTuple):
 
     endings: tuple[str, ...]
     applies: Callable[[str, Collection[str]], bool] = lambda name, names: True
+
+
+Row = Mapping[str, Any]
+
+
+class LogRows(NamedTuple):
+    """The rows of a run's log that are about one checkpoint: those with one of `values` in `column`."""
+
+    path: str  # How the log's path ends.
+    column: str
+    values: tuple[int, ...]
+    applies: Callable[[Row], bool] = lambda row: True
+    parse: Callable[[bytes], Iterable[Row]] | None = None  # For a log that is no table.
+    adapt: Callable[[Iterable[Row]], Iterable[Row]] = lambda rows: rows
+    # If each start of the run has a log in a folder named for its time: when the checkpoint was saved.
+    saved_at: str | None = None
+
+
+@dataclass
+class TrainingInfo:
+    """Where in its run a checkpoint was saved, and how good it is."""
+
+    step: int | None = None
+    epoch: int | None = None
+    time: tuple[float, ...] = ()  # Numbers that rise through the run, and count neither.
+    is_guess: bool = False  # Whether a bare number in its name stands in for the step or the epoch.
+    scores: dict[str, float] = field(default_factory=dict)
+    modes: dict[str, str] = field(default_factory=dict)  # "min" or "max" as recorded, or "" if in doubt.
+    doubts: dict[str, str] = field(default_factory=dict)  # Scores that cannot be known, and why.
+    prefix: str = ""  # What its framework's users leave off the name of a validation score.
+    logs: list[LogRows] = field(default_factory=list)
+    notices: list[str] = field(default_factory=list)  # About side files that could not be used.
+    caveat: str = ""  # About its scores.
 
 
 class Evidence(Protocol):
@@ -28,25 +61,34 @@ class Evidence(Protocol):
     @property
     def wants_scores(self) -> bool: ...
 
+    @property
+    def envelope(self) -> dict[Any, Any]: ...
+
+    @property
+    def members(self) -> Collection[str]: ...
+
+    def at(self, value: Any, path: str) -> Any:
+        """What lies at a dotted path in `value`, through dicts and objects, or None."""
+
     def mapping(self, value: Any, path: str = "") -> dict[Any, Any]:
         """The dict at a dotted path in `value`, or an empty one."""
 
     def number(self, value: Any) -> float | None:
-        """A value of the envelope as a number, also if it is a tensor."""
+        """A value as a number, also if it is a tensor or text."""
 
-    def step_file(self, name: str) -> Any:
-        """The content of a JSON or YAML file in the folder of this checkpoint's step, or None."""
+    def count(self, value: Any, path: str = "") -> int | None:
+        """The same, for a step or an epoch."""
+
+    def member(self, name: str, syntax: Literal["json", "yaml"]) -> Any:
+        """The content of a small file that was saved with it, or None."""
+
+    def has_neighbour(self, name: str) -> bool: ...
 
     def neighbour(self, name: str) -> Any:
         """The content of another checkpoint beside this one, or None."""
 
-
-class Log(NamedTuple):
-    """What a framework has noted about one checkpoint, outside it."""
-
-    state: Any  # Where the step and the epoch are looked for.
-    rows: list[Any]  # Where the scores are looked for, the later rows winning.
-    scores: Paths = ("*",)
+    def in_name(self, name: str) -> TrainingInfo:
+        """What a checkpoint's name says."""
 
 
 @dataclass(frozen=True)
@@ -70,14 +112,18 @@ class Framework:
     epochs: Paths = ()
     scores: Paths = ()  # One that ends in `.*` stands for every number below it.
     settings_groups: Patterns = ()  # Keys of a side file whose numbers are no scores.
-    own_scores: Callable[[dict[Any, Any], Evidence], dict[str, float]] | None = None  # From the envelope.
-    log: Callable[[Evidence], Log | None] | None = None
+    describe: Callable[[Evidence, TrainingInfo], None] | None = None  # Mends what the general rules found.
 
     # The tensors of a section.
     wrappers: Patterns = ()  # Parts of a dotted name that a wrapper adds, at any depth.
     outer_wrappers: tuple[str, ...] = ()  # Those that could also be the name of a real submodule.
     wrapper_state: tuple[str, ...] = ()  # What an outer wrapper keeps beside the model.
     unwrap: Callable[[dict[str, str]], dict[str, str]] | None = None  # Maps on from saved to plain names.
+    old_names: Mapping[str, str] = field(default_factory=dict)  # A pattern, and the name that loads as it.
+    tied_heads: Patterns = ()  # Tensors that a file omits if they are tied to the embedding,
+    embeddings: Patterns = ()
+    tie_settings: tuple[str, ...] = ()  # and the keys of a config that say whether they are.
+    caveat: Callable[[str, Collection[str]], str | None] | None = None  # On a section that is written alone.
     counters: tuple[TensorNames, ...] = ()  # Never averaged and never cast.
     derived: tuple[TensorNames, ...] = ()  # Never averaged, since the mean would not be of their kind.
     optional: Patterns = ()  # Inputs may differ in having them at all.
@@ -91,6 +137,7 @@ class Framework:
     # Adapters, configs and metadata.
     adapter_tensors: Patterns = ()
     adapter_configs: tuple[str, ...] = ()  # Files that must agree between the inputs.
+    tokenizer_files: Patterns = ()  # Group 1, if there is one, is the name without what varies.
     dtype_settings: tuple[str, ...] = ()  # Keys of a config that name the weights' dtype.
     content_hashes: Patterns = ()  # Keys of text metadata that would be wrong for other weights.
     volatile_settings: Patterns = ()  # Keys of a config that may differ without a notice.
@@ -112,6 +159,7 @@ class Framework:
 
     # The members of a checkpoint that is a folder.
     model_stems: tuple[str, ...] = ()  # What a loader calls the weight file of a folder's model.
+    adapter_stems: tuple[str, ...] = ()  # Those of them that may lie beside a whole model.
     weight_stems: tuple[str, ...] = ()  # Further weight files that a loader knows by name.
     marker_files: tuple[str, ...] = ()  # Files that show a folder to be one checkpoint.
     component_folders: Patterns = ()
@@ -119,4 +167,10 @@ class Framework:
     weight_files: Patterns = ()  # Files that hold weights, though their suffix does not say so.
     settings_files: Patterns = ()  # Files that hold none, though their suffix says so.
     optimizer_files: Patterns = ()  # All that only resuming needs.
-    skipped_folders: Patterns = ()
+    optimizer_folders: Patterns = ()
+    resume_copies: Patterns = ()  # Paths of members that repeat the model at the top of the folder.
+    log_folders: Patterns = ()
+    needs_every_member: tuple[str, ...] = ()  # Files that show that the loader refuses a folder without one.
+    loading_hint: Callable[[Collection[str], str], str | None] | None = (
+        None  # Given an output's files and name.
+    )

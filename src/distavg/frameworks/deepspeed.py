@@ -1,10 +1,11 @@
 """DeepSpeed."""
 
 import re
+from collections.abc import Collection
 
 from distavg.frameworks.base import Framework, NamedShapes
 
-_ZERO_3_FILE = re.compile(r"zero_pp_rank_\d+_mp_rank_\d+_model_states\.pt")
+_ZERO_3_FILE = re.compile(r"zero_pp_rank_\d+_mp_rank_\d+_model_states(\.pt)?")
 
 
 def _refuse_zero_3(file_name: str, section: NamedShapes) -> str | None:
@@ -18,6 +19,12 @@ def _refuse_zero_3(file_name: str, section: NamedShapes) -> str | None:
     )
 
 
+def _loading_hint(members: Collection[str], output: str) -> str | None:
+    if not any(name.endswith("_model_states.pt") and "/" not in name for name in members):
+        return None
+    return f"DeepSpeed loads it with tag={output!r}, or if that name stands in a file `latest` beside it."
+
+
 FRAMEWORK = Framework(
     "DeepSpeed",
     precedence=10,
@@ -25,4 +32,7 @@ FRAMEWORK = Framework(
     steps=("global_steps",),
     world_sizes=("mp_world_size",),
     refusal=_refuse_zero_3,
+    optimizer_files=(r".*_optim_states\.pt",),
+    resume_copies=(r"global_step\d+/.*_(model|optim)_states\.pt",),
+    loading_hint=_loading_hint,
 )

@@ -1,8 +1,9 @@
 """ema-pytorch, whose wrapper holds the live model, the average, and two counters."""
 
+import re
 from collections.abc import Collection
 
-from distavg.frameworks.base import Framework, TensorNames
+from distavg.frameworks.base import Evidence, Framework, TensorNames, TrainingInfo
 
 
 def _is_counter(name: str, names: Collection[str]) -> bool:
@@ -20,6 +21,15 @@ def _unwrap(names: dict[str, str]) -> dict[str, str]:
     }
 
 
+def _describe(evidence: Evidence, info: TrainingInfo) -> None:
+    """A post-hoc snapshot is PROFILE.STEP.pt. The step inside it is a float16, which cannot count far."""
+    if "initted" in evidence.envelope and (name := re.fullmatch(r"\d+\.(\d+)\.pt", evidence.name)):
+        info.step = int(name[1])
+
+
 FRAMEWORK = Framework(
-    "ema-pytorch", unwrap=_unwrap, counters=(TensorNames(("step", "initted"), _is_counter),)
+    "ema-pytorch",
+    describe=_describe,
+    unwrap=_unwrap,
+    counters=(TensorNames(("step", "initted"), _is_counter),),
 )

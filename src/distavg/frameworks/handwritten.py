@@ -18,7 +18,7 @@ FRAMEWORK = Framework(
     wrapper_state=("updates", "num_updates", "step", "decay"),
     content_hashes=(".*sha256", ".*checksum", "(model_)?hash"),
     side_files=(
-        r".*\.(ya?ml|jsonl?|txt|lst|list|log|csv|tsv|md|png|jpg|wav|py|sh|out|err|tmp|lock|crc|md5|sha\d*)",
+        r".*\.(ya?ml|jsonl?|txt|lst|list|log|csv|tsv|md|png|jpg|wav|jpeg|gif|mp4|html|pdf|toml|py|sh|out|err|tmp|lock|crc|md5|sha\d*)",
         r"events\.out\..*",
     ),
     averages=(r"(avg|averaged?)([-_.]?(\d|last|best|top|model))*", r".*[-_.]avg([-_]?\d+)?"),

@@ -6,6 +6,7 @@ FRAMEWORK = Framework(
     "PEFT",
     renames_tensors=True,
     model_stems=("adapter_model",),
+    adapter_stems=("adapter_model",),
     adapter_tensors=(r".*\.lora_.*",),
     adapter_configs=("adapter_config.json",),
     volatile_settings=("inference_mode",),

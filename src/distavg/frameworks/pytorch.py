@@ -32,6 +32,10 @@ FRAMEWORK = Framework(
     wrappers=("_orig_mod", r"_\w+_wrapped_module"),
     outer_wrappers=("module",),
     wrapper_state=("n_averaged",),
+    old_names={
+        r"parametrizations\.(\w+)\.original0$": r"\1_g",  # weight_norm
+        r"parametrizations\.(\w+)\.original1$": r"\1_v",
+    },
     counters=(TensorNames(("_extra_state",)),),
     derived=(TensorNames(("_u", "_v", "_mask"), _is_vector_or_mask),),
     optional=("n_averaged", ".*_extra_state"),

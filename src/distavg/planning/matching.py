@@ -1,29 +1,21 @@
 """Find the reference's sections and tensors in the other checkpoints, and refuse what does not fit."""
 
 import fnmatch
+import glob
 import re
-import shlex
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
-from typing import NamedTuple
 
-from distavg.discovery.catalog import Schema
 from distavg.discovery.sections import full_name, main_section, require_main
-from distavg.errors import InputError, MismatchError, listing
+from distavg.errors import Advice, InputError, MismatchError, listing
 from distavg.formats.blocks import Stored
 from distavg.formats.dtypes import DTYPES, FLOATS
 from distavg.frameworks import conventions
 from distavg.options import Options, values
-from distavg.planning import differences, rules, wrappers
+from distavg.planning import differences, heads, pairing, rules, wrappers
 from distavg.planning.differences import Differences, shapes_of
+from distavg.planning.pairing import NamedSchema
 from distavg.planning.rules import Rule, quantized_error
-
-
-class NamedSchema(NamedTuple):
-    """A schema, and one checkpoint that has it, to name in messages."""
-
-    schema: Schema
-    path: str
 
 
 def section_for(only: str, reference: NamedSchema, inputs: Collection[NamedSchema]) -> str:
@@ -34,8 +26,19 @@ def section_for(only: str, reference: NamedSchema, inputs: Collection[NamedSchem
     mains = {main_section(example.schema.sections) for example in inputs} - {""}
     if _is_bare(names) and only in (mains or conventions.NAMES_FOR_BARE):
         return ""
+    if _is_bare(names) and None in mains and any(only in example.schema.sections for example in inputs):
+        return ""
+    if len(names) == 1 and any(list(example.schema.sections) == [only] for example in inputs):
+        return next(iter(names))
+    if len(reference.schema.models) == 1:  # A lone member's name is no part of its sections' names.
+        inside = only.removeprefix(reference.schema.models[0]).removeprefix(".")
+        if inside in names:
+            return inside
     have = "It is a bare state dict" if _is_bare(names) else f"It has {listing(filter(None, names))}"
-    raise InputError(f"{reference.path} has no section {only!r}. {have}.")
+    raise InputError(
+        f"{reference.path} has no section {only!r}. {have}.",
+        advice=[Advice.use(only=name) for name in names if name],
+    )
 
 
 def _is_bare(sections: Collection[str]) -> bool:
@@ -46,7 +49,7 @@ class Excludes:
     """`--exclude`'s globs. They match a tensor's name with or without its section and its wrappers."""
 
     def __init__(self, options: Options) -> None:
-        self._globs = {glob: re.compile(fnmatch.translate(glob)) for glob in values(options, "exclude")}
+        self._globs = {text: re.compile(fnmatch.translate(text)) for text in values(options, "exclude")}
         self.unused = set(self._globs)
 
     def match(self, section: str, name: str) -> bool:
@@ -54,7 +57,7 @@ class Excludes:
             return False
         forms = {name, wrappers.without_wrappers(name)}
         forms |= {full_name(section, form) for form in forms}
-        hits = {glob for glob, regex in self._globs.items() if glob in forms or any(map(regex.match, forms))}
+        hits = {text for text, regex in self._globs.items() if text in forms or any(map(regex.match, forms))}
         self.unused -= hits
         return bool(hits)
 
@@ -63,6 +66,7 @@ class Excludes:
 class Matcher:
     reference: NamedSchema
     is_one_section: bool  # Whether only one was asked for, so that the others do not matter.
+    only: str | None  # As the user typed it.
     missing: str
     excludes: Excludes
     notify: Callable[[str], None]
@@ -70,27 +74,40 @@ class Matcher:
     def sections(self, wanted: Collection[str], other: NamedSchema) -> dict[str, str | None]:
         """The other checkpoint's name for each wanted section, or None if it lacks it."""
         ours, theirs = self.reference.schema.sections, other.schema.sections
-        if _is_bare(ours) and "" not in theirs:
-            main = require_main(theirs, other.path)
-            if len(theirs) > 1 and not self.is_one_section:
-                self.notify(f"The reference is a bare state dict, so of {other.path} only {main} is used.")
-            return {"": main}
-        names = {name: name if name in theirs else _nested_twin(name, ours, theirs) for name in wanted}
-        if _is_bare(theirs) and "" not in ours:
-            own_main = require_main(ours, self.reference.path) if len(wanted) > 1 else main_section(ours)
-            if own_main is not None and own_main in names:
-                names[own_main] = ""
-        if all(match is None for match in names.values()) and self.missing != "error":
+        pairs = pairing.pair_sections(self.reference, other)
+        if not pairs and not pairing.compares_members(self.reference, other):
+            pairs = self._bare_with_main(wanted, other)
+            if _is_bare(ours):
+                return dict(pairs)
+        names = {name: pairs.get(name) for name in wanted}
+        if all(match is None for match in names.values()) and (self.missing != "error" or not pairs):
             raise MismatchError(
-                f"{other.path} has none of the sections {listing(wanted)} of {self.reference.path}."
+                f"{other.path} has none of the sections {listing(self._spelled(wanted, self.reference))} of "
+                f"{self.reference.path}. It has {listing(self._spelled(theirs, other))}."
             )
+        one = [Advice.use(only=name or "model") for name in pairs][:1] if not self.is_one_section else []
         for name, match in names.items():
             if match is None and not all(self.excludes.match(name, tensor) for tensor in ours[name]):
-                self._lacks(other, f"the section {name!r}", self.reference, "Choose one with --only")
+                self._lacks(other, f"the section {name!r}", self.reference, one)
         if not self.is_one_section:
             for name in theirs.keys() - names.values():
-                self._lacks(self.reference, f"the section {name!r}", other, "Choose one with --only")
+                self._lacks(self.reference, f"the section {name!r}", other, one)
         return names
+
+    def _spelled(self, sections: Collection[str], owner: NamedSchema) -> list[str]:
+        return [name or next(iter(owner.schema.models), "a bare state dict") for name in sections]
+
+    def _bare_with_main(self, wanted: Collection[str], other: NamedSchema) -> dict[str, str]:
+        ours, theirs = self.reference.schema.sections, other.schema.sections
+        if _is_bare(ours):
+            main = self.only if self.only and self.only in theirs else require_main(theirs, other.path)
+            if not self.is_one_section:
+                self.notify(f"The reference is a bare state dict, so of {other.path} only {main} is used.")
+            return {"": main}
+        if not _is_bare(theirs):
+            return {}
+        own_main = require_main(ours, self.reference.path) if len(wanted) > 1 else main_section(ours)
+        return {} if own_main is None else {own_main: ""}
 
     def tensors(
         self, section: str, rule_of: Mapping[str, Rule], other: NamedSchema, name_there: str
@@ -103,6 +120,9 @@ class Matcher:
         found = {name: theirs[their_name] for name, their_name in compared.pairs.items()}
         if compared.lacking or compared.extra:
             found |= _through_ties(compared.lacking, ours, found)
+            found |= self._omitted_heads(
+                section, [n for n in compared.lacking if n not in found], theirs, other
+            )
             self._check_names(section, compared, found, theirs, other)
         reshaped = set(compared.reshaped)
         for name, stored in found.items():
@@ -114,6 +134,16 @@ class Matcher:
                 raise quantized_error(full_name(section, name))
         return found
 
+    def _omitted_heads(
+        self, section: str, lacking: list[str], theirs: dict[str, Stored], other: NamedSchema
+    ) -> dict[str, Stored]:
+        """Where its config ties a head that it omits, that head is its embedding."""
+        ours = self.reference.schema.sections[section]
+        possible = {name: heads.embedding_for(name, ours[name], theirs) for name in lacking}
+        return {
+            name: stored for name, stored in possible.items() if stored and heads.is_tied(other, default=True)
+        }
+
     def _check_names(
         self,
         section: str,
@@ -122,22 +152,48 @@ class Matcher:
         theirs: dict[str, Stored],
         other: NamedSchema,
     ) -> None:
-        used = set(found.values())
-        lacking = [name for name in compared.lacking if name not in found]
-        extra = [name for name in compared.extra if theirs[name] not in used]
+        ours, used = self.reference.schema.sections[section], set(found.values())
+        lacking = [
+            name for name in compared.lacking if name not in found and not self._may_differ(section, name)
+        ]
+        extra = [
+            name
+            for name in compared.extra
+            if theirs[name] not in used and not self._may_differ(section, name)
+        ]
+        own_heads = [name for name in extra if heads.embedding_for(name, theirs[name], ours)]
+        if own_heads and heads.is_tied(self.reference, default=True):
+            if not heads.is_tied(other, default=False):
+                untied = Advice.use(reference=other.path)
+                raise MismatchError(
+                    f"{self.reference.path} ties {own_heads[0]!r} to its embedding, and {other.path} "
+                    f"has its own. So the average is untied, and needs that one's form: pass {untied}.",
+                    advice=[untied],
+                )
+            extra, own_heads = [name for name in extra if name not in own_heads], []  # They are copies.
+        may_be_tied = own_heads or any(heads.embedding_for(name, ours[name], theirs) for name in lacking)
         for names, without, owner in ((lacking, other, self.reference), (extra, self.reference, other)):
-            if needed := [name for name in names if not self._may_differ(section, name)]:
-                what = listing(repr(full_name(section, name)) for name in needed)
-                self._lacks(without, what, owner, "Remove one of the two")
+            if not names:
+                continue
+            what = listing(repr(full_name(section, name)) for name in names)
+            if may_be_tied and self.missing == "error" and heads.is_tied(without, default=True) is None:
+                raise MismatchError(
+                    f"{without.path} lacks {what}, which {owner.path} has. If it is tied to the embedding "
+                    "there, give the models' folders with their configs, or save it under both names."
+                )
+            self._lacks(without, what, owner, [])
 
     def _may_differ(self, section: str, name: str) -> bool:
         return self.excludes.match(section, name) or rules.is_optional(name)
 
-    def _lacks(self, without: NamedSchema, what: str, owner: NamedSchema, advice: str) -> None:
+    def _lacks(self, without: NamedSchema, what: str, owner: NamedSchema, choices: list[Advice]) -> None:
         if self.missing == "error":
+            first = f"Choose one, as with {choices[0]}" if choices else "Remove one of the two"
+            anyway = Advice.use(missing="average")
             raise MismatchError(
-                f"{without.path} lacks {what}, which {owner.path} has. {advice}, or pass --missing average "
-                "to average what the reference has over the checkpoints that have it."
+                f"{without.path} lacks {what}, which {owner.path} has. {first}, or pass {anyway} "
+                "to average what the reference has over the checkpoints that have it.",
+                advice=[*choices, anyway],
             )
         outcome = (
             "left out"
@@ -159,18 +215,12 @@ class Matcher:
             raise quantized_error(full_name(section, name))
         else:
             return
+        keep = Advice.use(exclude=glob.escape(name))
         raise MismatchError(
             f"{other.path}: {full_name(section, name)!r} has {what} in {self.reference.path}. "
-            f"Remove one of the two, or pass --exclude {shlex.quote(name)} to keep the reference's."
+            f"Remove one of the two, or pass {keep} to keep the reference's.",
+            advice=[keep],
         )
-
-
-def _nested_twin(name: str, ours: Collection[str], theirs: Collection[str]) -> str | None:
-    """Their `app.model` for our `model`, or the other way round."""
-    alike = [
-        other for other in theirs if other not in ours and other.rpartition(".")[2] == name.rpartition(".")[2]
-    ]
-    return alike[0] if len(alike) == 1 and ("." in name) != ("." in alike[0]) else None
 
 
 def _through_ties(lacking: list[str], ours: dict[str, Stored], found: dict[str, Stored]) -> dict[str, Stored]:

@@ -3,11 +3,12 @@
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+from distavg import storage
 from distavg.discovery.catalog import Catalog, Schema
 from distavg.formats.checkpoint import Checkpoint
-from distavg.planning import configs, record
-from distavg.planning.matching import NamedSchema
+from distavg.planning import configs, record, tokenizers
 from distavg.planning.output_plan import OutputPlan, RunPlan, Template
+from distavg.planning.pairing import NamedSchema
 from distavg.planning.template import Scope, TemplateBuilder
 from distavg.selection.choices import Selection
 from distavg.storage import File
@@ -19,13 +20,16 @@ class SourceInfo(NamedTuple):
     schema: Schema
     files: list[File]
     configs: dict[str, Any]
+    tokenizer_files: dict[str, tokenizers.Summed]
 
 
 def read_headers(selection: Selection, sources: Sequence[int], catalog: Catalog) -> dict[int, SourceInfo]:
     indexes = catalog.indexes([selection.sources[source].file for source in sources])
+    where = selection.sources[0].file.path
+    summed = storage.each(lambda index: tokenizers.sum_up(index.tokenizer_files), indexes, where)
     return {
-        source: SourceInfo(index.schema, index.extents.files, index.configs)
-        for source, index in zip(sources, indexes, strict=True)
+        source: SourceInfo(index.schema, index.extents.files, index.configs, tokenizer_files)
+        for source, index, tokenizer_files in zip(sources, indexes, summed, strict=True)
     }
 
 
@@ -74,12 +78,18 @@ def _template(
     choices = [choice for choice in selection.choices if choice.reference == reference]
     sources = sorted({source for choice in choices for source in choice.coefficients})
     paths = {source: selection.sources[source].file.path for source in (*sources, reference)}
-    configs.compare(
-        {path: headers[source].configs for source, path in paths.items()}, paths[reference], notices.append
+    compared = paths | (
+        {} if selection.base is None else {selection.base: selection.sources[selection.base].file.path}
+    )
+    by_path = {path: headers[source] for source, path in compared.items()}
+    configs.compare({path: info.configs for path, info in by_path.items()}, paths[reference], notices.append)
+    tokenizers.compare(
+        {path: info.tokenizer_files for path, info in by_path.items()}, paths[reference], notices.append
     )
     # The oldest source that has a schema stands for it.
     examples = {
-        schema_numbers[headers[s].schema]: NamedSchema(headers[s].schema, paths[s]) for s in reversed(sources)
+        schema_numbers[headers[s].schema]: NamedSchema(headers[s].schema, paths[s], headers[s].configs)
+        for s in reversed(sources)
     }
     builder = TemplateBuilder(
         reference=opened[reference],

@@ -7,6 +7,8 @@ from distavg import frameworks
 from distavg.errors import InputError
 from distavg.formats.blocks import Stored
 from distavg.formats.dtypes import FLOATS, SIZES, SUMMABLE
+from distavg.formats.inert import Path
+from distavg.frameworks import conventions
 
 
 class Rule(enum.Enum):
@@ -30,6 +32,21 @@ def rule_for(name: str, tensors: Mapping[str, Stored]) -> Rule:
 def is_optional(name: str) -> bool:
     """Whether inputs may differ in having it at all."""
     return frameworks.OPTIONAL.fullmatch(name) is not None
+
+
+def may_be_weight(path: Path, stored: Stored) -> bool:
+    """For a tensor of the envelope. A vector in a log or in a scheduler's state is none."""
+    keys = list(map(str, path))
+    if (
+        stored.dtype not in SUMMABLE
+        or not stored.shape
+        or any(key.endswith(frameworks.OPAQUE) for key in keys)
+    ):
+        return False
+    if sum(size > 1 for size in stored.shape) > 1 or keys[-1].endswith(("weight", "bias")):
+        return True
+    is_about_scores = not conventions.LOG_WORDS.isdisjoint(conventions.words(" ".join(keys)))
+    return not (is_about_scores or any(map(frameworks.ENVELOPE.fullmatch, keys)))
 
 
 def is_castable(name: str, tensors: Mapping[str, Stored], rule: Rule) -> bool:

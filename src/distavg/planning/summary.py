@@ -7,11 +7,14 @@ from typing import Literal
 from distavg.errors import listing, redact
 from distavg.formats.blocks import byte_size
 from distavg.formats.contents import Slot
-from distavg.planning.output_plan import OutputPlan, RunPlan, Template
+from distavg.formats.dtypes import SUMMABLE
+from distavg.planning.output_plan import OutputPlan, RunPlan, Template, TensorPlan
 from distavg.planning.rules import Rule
 from distavg.planning.tasks import Task
 from distavg.report import Contribution, EntrySummary, Output, Plan
 from distavg.selection.choices import Source
+
+_MOST_NAMES = 20
 
 
 def of_run(plan: RunPlan, outputs: list[Output], tasks: list[Task], more_notices: list[str]) -> Plan:
@@ -53,15 +56,27 @@ def entries(template: Template, slots: Sequence[Slot], has_envelope: bool) -> li
 
 
 def _written_entries(template: Template, slots: Sequence[Slot]) -> list[EntrySummary]:
-    sizes: dict[tuple[str, Literal["averaged", "copied"]], list[int]] = defaultdict(list)
+    groups: dict[tuple[str, Literal["averaged", "copied"]], list[Slot]] = defaultdict(list)
     for slot in slots:
         plan = template.plan_of(slot)
         name = plan.name.partition(".")[0] if plan.section is None else plan.section or "weights"
         if plan.origin == "base":
             name += " (base)"
-        sizes[name, "averaged" if plan.rule is Rule.AVERAGE else "copied"].append(slot.size)
-    found = [EntrySummary(name, action, len(group), sum(group)) for (name, action), group in sizes.items()]
+        groups[name, "averaged" if plan.rule is Rule.AVERAGE else "copied"].append(slot)
+    found = []
+    for (name, action), group in groups.items():
+        plans = [template.plan_of(slot) for slot in group] if action == "copied" else []
+        in_section = [plan for plan in plans if plan.section is not None and plan.origin != "base"]
+        names = [plan.name.removeprefix(f"{plan.section}.") for plan in in_section[:_MOST_NAMES]]
+        reason = ", ".join(dict.fromkeys(map(_why_copied, in_section)))
+        found.append(EntrySummary(name, action, len(group), sum(slot.size for slot in group), reason, names))
     return sorted(found, key=lambda summary: summary.action != "averaged")
+
+
+def _why_copied(plan: TensorPlan) -> str:
+    if plan.rule is Rule.REQUIRE:
+        return "quantized"
+    return "no weights, or excluded" if plan.in_origin.dtype in SUMMABLE else "integers"
 
 
 def bytes_to_write(outputs: list[Output]) -> int:

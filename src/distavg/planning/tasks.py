@@ -109,7 +109,9 @@ def _recipe(wanted: _Wanted, dtypes: frozenset[str], variance: str | None, accum
 
 
 def _wanted_by(number: int, output: OutputPlan, slots: Sequence[Slot], run: RunPlan) -> list[_Wanted]:
-    coefficients, template = output.choice.coefficients, output.template
+    template, reference = output.template, output.choice.reference
+    # The reference comes last, so that its bytes are kept where a tensor is not averaged.
+    coefficients = dict(sorted(output.choice.coefficients.items(), key=lambda item: item[0] == reference))
     copied_from = {"reference": output.choice.reference, "base": run.selection.base}
     copy_rows: dict[int, tuple[Row, ...]] = {}  # By source.
     sum_rows: dict[tuple[int, ...], tuple[Row, ...]] = {}  # By the schemas that have the tensor.

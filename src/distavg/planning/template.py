@@ -6,6 +6,7 @@ from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
 from typing import Any
 
+from distavg import frameworks
 from distavg.discovery.catalog import Schema
 from distavg.discovery.sections import (
     Optimizer,
@@ -21,13 +22,14 @@ from distavg.formats import inert
 from distavg.formats.blocks import Stored, Tensor, byte_size
 from distavg.formats.checkpoint import Checkpoint
 from distavg.formats.contents import Contents, Slot
-from distavg.formats.dtypes import SUMMABLE
 from distavg.formats.headers import nesting
 from distavg.options import Options, declared_sections, values
 from distavg.planning import edits, rules, wrappers
-from distavg.planning.matching import Excludes, Matcher, NamedSchema, section_for
+from distavg.planning.matching import Excludes, Matcher, section_for
 from distavg.planning.output_plan import LeftOut, Template, TensorPlan
+from distavg.planning.pairing import NamedSchema
 from distavg.planning.rules import Rule
+from distavg.report import NO_OPTIMIZER
 
 
 class Scope(enum.Enum):
@@ -65,6 +67,9 @@ class TemplateBuilder:
         keep_optimizer = self.options["keep_optimizer"] and only is None
         if not keep_optimizer:
             left_out |= self._remove_optimizers(structure.optimizers, only)
+        if only is not None:
+            for caveat in filter(None, (hook(only, sections[only].values) for hook in frameworks.CAVEATS)):
+                self.notify(caveat)
         if self.base:
             self._add_base(sections, self.base)
         with nesting(self.reference.path):
@@ -75,7 +80,7 @@ class TemplateBuilder:
             self._add_envelope(tree, structure.optimizers)
             sizes = [_left_out(name, value) for name, value in left_out.items()]
         contents = Contents(
-            form=self.reference.form,
+            form=self.reference.form if only is None else self.reference.form.of_section(only),
             tree=tree,
             trees=self.reference.trees if only is None else {"": tree},
             sections=flat,
@@ -100,7 +105,7 @@ class TemplateBuilder:
 
     @property
     def _own(self) -> NamedSchema:
-        return NamedSchema(self.schema, self.reference.path)
+        return NamedSchema(self.schema, self.reference.path, self.reference.configs)
 
     def _only(self, scope: Scope) -> str | None:
         """The one section that is written, if it is only one."""
@@ -121,7 +126,14 @@ class TemplateBuilder:
             raise _TieConflict
 
     def _match_inputs(self, only: str | None, excludes: Excludes) -> tuple[Structure, dict[str, Section]]:
-        matcher = Matcher(self._own, only is not None, self.options["missing"], excludes, self.notify)
+        matcher = Matcher(
+            reference=self._own,
+            is_one_section=only is not None,
+            only=self.options["only"],
+            missing=self.options["missing"],
+            excludes=excludes,
+            notify=self.notify,
+        )
         with contextlib.suppress(_TieConflict):
             return self._add_sections(only, matcher, unshare=False)
         self._slots, self._plans, self._tied = {}, {}, {}
@@ -172,10 +184,11 @@ class TemplateBuilder:
         rule_of = {name: rules.rule_for(name, ours) for name in ours} | dict.fromkeys(
             section.packed, Rule.REQUIRE
         )
-        kept = [name for name, rule in rule_of.items() if rule is Rule.COPY and ours[name].dtype in SUMMABLE]
-        if kept:
-            names = listing(repr(full_name(section.name, name)) for name in kept)
-            self.notify(f"These are no weights, so the reference's are kept: {names}.")
+        if derived := [name for name in ours if frameworks.is_derived(name, ours)]:
+            names = listing(repr(full_name(section.name, name)) for name in derived)
+            self.notify(
+                f"The mean of masks or unit vectors would be none, so the reference's are kept: {names}."
+            )
         return rule_of | {name: Rule.COPY for name in ours if excludes.match(section.name, name)}
 
     def _refuse_unknown_names(self, structure: Structure, excludes: Excludes) -> None:
@@ -190,9 +203,7 @@ class TemplateBuilder:
     def _remove_optimizers(self, optimizers: list[Optimizer], only: str | None) -> dict[str, Any]:
         """Returns them by name."""
         if optimizers and only is None:
-            self.notify(
-                "Optimizer state was left out. To resume training from the average, pass --keep-optimizer."
-            )
+            self.notify(NO_OPTIMIZER)
         for optimizer in optimizers:
             edits.remove(optimizer.container, optimizer.path[-1])
         return {inert.dotted(optimizer.path): optimizer.state for optimizer in optimizers}
@@ -200,7 +211,7 @@ class TemplateBuilder:
     def _add_base(self, sections: dict[str, Section], base: Checkpoint) -> None:
         base_sections = find_structure(base, declared_sections(self.options)).sections
         main = sections.get(main_section(sections) or "")
-        trainable = set(main.tensors) if main else set()
+        trainable, before = set(main.tensors) if main else set(), len(self._plans)
         for section in sections.values():
             whole = base_sections.get(section.name) or base_sections[require_main(base_sections, base.path)]
             if not (
@@ -218,6 +229,8 @@ class TemplateBuilder:
                         full_name(section.name, name), section.name, Rule.COPY, "base", tensor.stored
                     )
                     self._add(tensor, plan, is_castable)
+        if len(self._plans) == before:
+            self.notify(f"--base adds nothing: no tensor of {base.path} is missing from the inputs' model.")
 
     def _add_envelope(self, tree: Any, optimizers: list[Optimizer]) -> None:
         """A tensor there that is tied to one of a section follows it, unless that one is cast."""
@@ -237,7 +250,7 @@ class TemplateBuilder:
             name = inert.dotted(path)
             self._add(tensor, TensorPlan.copied(name, tensor), is_castable=False)
             is_optimizers = any(path[: len(optimizer.path)] == optimizer.path for optimizer in optimizers)
-            if tensor.stored.dtype in SUMMABLE and tensor.stored.shape and not is_optimizers:
+            if rules.may_be_weight(path, tensor.stored) and not is_optimizers:
                 unaveraged.append(repr(name))
         if unaveraged:
             self.notify(

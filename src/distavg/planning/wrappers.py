@@ -1,5 +1,6 @@
 """Tensor names without the wrappers, such as `module.`, that only some checkpoints of a model have."""
 
+import re
 from collections.abc import Collection
 
 from distavg import frameworks
@@ -8,6 +9,14 @@ from distavg import frameworks
 def without_wrappers(name: str) -> str:
     """Without all that may be one. That can take the name of a real submodule away too."""
     return frameworks.ANY_WRAPPER.sub("", name)
+
+
+def _comparable(name: str) -> str:
+    """Without wrappers, and under its old name if torch loads that into the new one."""
+    name = without_wrappers(name)
+    for new, old in frameworks.OLD_NAMES.items():
+        name = re.sub(new, old, name)
+    return name
 
 
 def plain_names(names: Collection[str]) -> dict[str, str]:
@@ -32,8 +41,8 @@ def _inside_outer_wrapper(names: dict[str, str]) -> dict[str, str] | None:
 
 def pair_names(ours: Collection[str], theirs: Collection[str]) -> dict[str, str]:
     """For each of our names, theirs. They match across wrappers, as far as that leaves no doubt."""
-    our_names = {without_wrappers(name): name for name in ours}
-    their_names = {without_wrappers(name): name for name in theirs}
+    our_names = {_comparable(name): name for name in ours}
+    their_names = {_comparable(name): name for name in theirs}
     if (len(our_names), len(their_names)) != (len(ours), len(theirs)):  # A submodule is named like a wrapper.
         our_names = {plain: name for name, plain in plain_names(ours).items()}
         their_names = {plain: name for name, plain in plain_names(theirs).items()}

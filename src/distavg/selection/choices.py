@@ -36,6 +36,7 @@ class Selection:
     notices: list[str] = field(default_factory=list)
     protected: list[File] = field(default_factory=list)  # What no output may replace.
     run_folders: list[File] = field(default_factory=list)  # The folders that were searched.
+    metric: str | None = None  # What the sources' scores are of.
 
     def add_base(self, base: File) -> None:
         self.base = len(self.sources)
@@ -45,11 +46,13 @@ class Selection:
     def slices(self, ranks: int) -> list[list[int]]:
         """Each rank's sources: disjoint, and as even as can be.
 
-        Rank 0 writes, so it gets each source whose bytes may go out as they are: the references, and the
-        last source of each output (see `Row.verbatim_source`).
+        Rank 0 writes, so it gets each source whose bytes may go out as they are: the references, or
+        for an output that is not made from its own, its last source (see `Row.verbatim_source`).
         """
         kept = {choice.reference for choice in self.choices}
-        kept |= {next(reversed(choice.coefficients)) for choice in self.choices}
+        kept |= {
+            max(choice.coefficients) for choice in self.choices if choice.reference not in choice.coefficients
+        }
         slices = [sorted(kept), *([] for _ in range(ranks - 1))]
         for source in range(len(self.sources)):
             if source not in kept and source != self.base:

@@ -5,9 +5,9 @@ from collections.abc import Callable
 from typing import Literal
 
 from distavg.discovery.candidates import Candidate
-from distavg.errors import InputError, NoInputsError, counted
+from distavg.errors import Advice, InputError, NoInputsError, counted
 from distavg.options import Options, values
-from distavg.selection import ranking
+from distavg.selection import order, ranking
 
 Notify = Callable[[str], None]
 End = Literal["min", "max"]
@@ -20,6 +20,9 @@ def narrow(candidates: list[Candidate], options: Options, notify: Notify) -> lis
     candidates = _within(candidates, "max", "step", options["max_step"])
     candidates = _within(candidates, "min", "epoch", options["min_epoch"])
     candidates = _within(candidates, "max", "epoch", options["max_epoch"])
+    for name in ("every", "last"):
+        if options[name]:
+            order.require_known(candidates, options, f"--{name}")
     if every := options["every"]:
         candidates = candidates[(len(candidates) - 1) % every :: every]  # Counted back from the newest.
     for count in map(int, values(options, "last")):
@@ -69,5 +72,6 @@ def _check_enough(found: int, wanted: int, option: str, options: Options, notify
     if not found:
         raise InputError(shortage)
     if not options["allow_fewer"]:
-        raise InputError(f"{shortage} Pass --allow-fewer to average those.")
+        fewer = Advice.use(allow_fewer=True)
+        raise InputError(f"{shortage} Pass {fewer} to average those.", advice=[fewer])
     notify(shortage)

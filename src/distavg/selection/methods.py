@@ -6,8 +6,9 @@ from dataclasses import dataclass
 from itertools import pairwise
 
 from distavg.discovery.candidates import Candidate
-from distavg.errors import InputError, UsageError
+from distavg.errors import Advice, InputError, UsageError
 from distavg.options import Options, values
+from distavg.selection import order
 
 CURVES: dict[str, Callable[[float], float]] = {
     "linear": lambda x: 1 - x,
@@ -69,6 +70,8 @@ def coefficients_for(chosen: list[Candidate], options: Options, notify: Callable
         if not all(abs(weight) < 1e30 for weight in weights):
             raise UsageError("A coefficient is too large for a float32 sum.")
         return weights if options["no_normalize"] else normalized(weights)
+    if options["method"] != "mean":
+        order.require_known(chosen, options, f"--method {options['method']}")
     return [1.0] if len(chosen) == 1 else METHODS[options["method"]](Series(chosen, options, notify))
 
 
@@ -77,7 +80,8 @@ def normalized(weights: Sequence[float]) -> list[float]:
     if not total > 1e-6 * math.fsum(map(abs, weights)):
         raise UsageError(
             f"The coefficients sum to {total:g}, so they cannot be divided by their sum. "
-            "Pass --no-normalize to use them as they are."
+            "Pass --no-normalize to use them as they are.",
+            advice=[Advice.use(no_normalize=True)],
         )
     return [weight / total for weight in weights]
 

@@ -3,8 +3,9 @@
 import math
 
 from distavg import storage
+from distavg.discovery import metrics
 from distavg.discovery.candidates import Candidate, Found
-from distavg.errors import UsageError, listing
+from distavg.errors import Advice, InputError, UsageError, listing
 from distavg.options import Options, values
 from distavg.report import DANGLING, NOT_CHOSEN, PassedOver
 from distavg.selection import filters, methods, order, ranking
@@ -14,10 +15,11 @@ from distavg.storage import paths
 
 
 def select(found: Found, variants: list[Variant], options: Options) -> Selection:
-    notices = [notice for candidate in found.candidates for notice in candidate.info.notices]
+    notices = found.notices + [notice for candidate in found.candidates for notice in candidate.info.notices]
     _bind_weights(found.candidates, options)
     candidates = order.oldest_first(found.candidates, options, notices.append)
-    metric = options["metric"] and ranking.full_metric_name(candidates, options["metric"])
+    is_ranked = options["metric"] or options["best"]
+    metric = ranking.full_metric_name(candidates, options["metric"]) if is_ranked else None
     shares = [_shares(candidates, variant.options | {"metric": metric}, notices) for variant in variants]
     if not all(shares):
         raise UsageError("All coefficients are 0.")
@@ -37,7 +39,8 @@ def select(found: Found, variants: list[Variant], options: Options) -> Selection
     choices = []
     for variant, share in zip(variants, shares, strict=True):
         coefficients = {numbers[candidate]: coefficient for candidate, coefficient in share.items()}
-        choices.append(Choice(variant.path, variant.options, coefficients, reference=max(coefficients)))
+        reference = numbers[_reference(share, options)]
+        choices.append(Choice(variant.path, variant.options, coefficients, reference))
     unused = [candidate.file for candidate in candidates if candidate not in numbers]
     not_chosen = [PassedOver(file.path, DANGLING if file.is_dangling else NOT_CHOSEN) for file in unused]
     selection = Selection(
@@ -47,6 +50,7 @@ def select(found: Found, variants: list[Variant], options: Options) -> Selection
         notices=notices,
         protected=list(found.protected),
         run_folders=found.run_folders,
+        metric=metric,
     )
     if options["base"]:
         selection.add_base(storage.stat(paths.clean(options["base"])))
@@ -60,9 +64,23 @@ def _shares(candidates: list[Candidate], options: Options, notices: list[str]) -
     return {candidate: value for candidate, value in zip(chosen, coefficients, strict=True) if value}
 
 
+def _reference(share: dict[Candidate, float], options: Options) -> Candidate:
+    if options["reference"] is None:
+        return ([candidate for candidate, value in share.items() if value > 0] or list(share))[-1]
+    path = paths.clean(options["reference"])
+    for key in (paths.absolute, storage.identity):
+        if named := [candidate for candidate in share if key(candidate.file.path) == key(path)]:
+            return named[0]
+    selected = [candidate.file.path for candidate in share]
+    raise InputError(
+        f"--reference {path} is not among the selected checkpoints: {listing(selected)}.",
+        advice=[Advice.use(reference=path) for path in selected[:5]],
+    )
+
+
 def _source(candidate: Candidate, metric: str | None) -> Source:
     info = candidate.info
-    score = info.scores.get(metric or "", math.nan)
+    score = metrics.scores_of(candidate).get(metric or "", math.nan)
     return Source(candidate.file, info.step, info.epoch, score if math.isfinite(score) else None)
 
 

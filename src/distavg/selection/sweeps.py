@@ -7,8 +7,8 @@ import re
 from typing import NamedTuple, cast
 
 from distavg import limits, storage
-from distavg.errors import UsageError
-from distavg.options import SWEEPS, Options, PathLike, spelled, values
+from distavg.errors import UsageError, spelled
+from distavg.options import SWEEPS, Options, PathLike, values
 from distavg.storage import paths
 
 _FIELD = re.compile(r"\{(" + "|".join(name.replace("_", "[-_]") for name in SWEEPS) + r")\}")

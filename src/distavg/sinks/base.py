@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import Protocol
 
 from distavg.formats.contents import Slot
+from distavg.report import EntrySummary
 
 
 class Sink(Protocol):
@@ -37,3 +38,4 @@ class Target:
     has_envelope: bool = True
     action: Action = Action.WRITE
     notices: list[str] = field(default_factory=list)
+    members: list[EntrySummary] = field(default_factory=list)  # As in its layout.

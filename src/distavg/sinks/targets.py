@@ -4,7 +4,7 @@ from dataclasses import replace
 from typing import Any
 
 from distavg import storage
-from distavg.errors import OutputError, listing
+from distavg.errors import Advice, OutputError, listing
 from distavg.formats import registry
 from distavg.formats.layout import Layout, RecordText, has_crc
 from distavg.planning.output_plan import OutputPlan, RunPlan
@@ -36,7 +36,11 @@ def _file_target(
     may_replace = output.choice.options["force"] or (existing is not None and _is_unfinished(existing))
     sink = FileSink(layout, storage.draft(path, may_replace))
     target = Target(
-        path, sink, registry.output_format(path, output.contents).has_envelope, notices=layout.notices
+        path,
+        sink,
+        registry.output_format(path, output.contents).has_envelope,
+        notices=layout.notices,
+        members=layout.members,
     )
     try:
         if existing and not may_replace:
@@ -105,4 +109,7 @@ def _comparing(target: Target, output: OutputPlan, earlier_record: dict[str, Any
 
 
 def _in_the_way(path: str, why: str) -> OutputError:
-    return OutputError(f"{path} exists, and {why}. Pass --force to replace it, or choose another -o.")
+    return OutputError(
+        f"{path} exists, and {why}. Pass --force to replace it, or choose another -o.",
+        advice=[Advice.use(force=True)],
+    )

@@ -6,7 +6,6 @@ Read there, they need no lock, and no read has to begin at the member's start.
 import posixpath
 import struct
 import zipfile
-from collections.abc import Callable, Sequence
 
 from fsspec.utils import infer_compression
 
@@ -31,17 +30,3 @@ def start_of(url: str, connection: Connection, archive: Reader) -> int | None:
         member = members.get(posixpath.normpath(name))
         return member.offset_data if member and member.isreg() and not member.issparse() else None
     return None
-
-
-class MemberReader:
-    def __init__(self, archive: Reader, start: int) -> None:
-        self._archive, self._start = archive, start
-
-    def read(self, start: int, size: int) -> bytes:
-        return self._archive.read(self._start + start, size)
-
-    def begin(self, start: int, size: int, buffers: Sequence[memoryview]) -> Callable[[], None]:
-        return self._archive.begin(self._start + start, size, buffers)
-
-    def close(self) -> None:
-        self._archive.close()

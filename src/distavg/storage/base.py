@@ -23,6 +23,18 @@ class File(NamedTuple):
     is_stream: bool = False  # A pipe or a device.
     is_dangling: bool = False  # A link that leads nowhere. To read it is an error.
     fingerprint: str = ""
+    inside: "Inside | None" = None  # For a member of an archive, whose `path` is then only a name.
+
+    @property
+    def on_storage(self) -> "File":
+        """Itself, or the archive that it lies in."""
+        return self.inside.archive if self.inside else self
+
+
+class Inside(NamedTuple):
+    archive: File
+    start: int
+    crc: int | None
 
 
 class Reader(Protocol):
@@ -34,6 +46,22 @@ class Reader(Protocol):
         """Ask for `size` bytes. The buffers are filled, in order, when the result is called."""
 
     def close(self) -> None: ...
+
+
+class MemberReader:
+    """Reads what lies in an archive from `start` on."""
+
+    def __init__(self, archive: Reader, start: int) -> None:
+        self._archive, self._start = archive, start
+
+    def read(self, start: int, size: int) -> bytes:
+        return self._archive.read(self._start + start, size)
+
+    def begin(self, start: int, size: int, buffers: Sequence[memoryview]) -> Callable[[], None]:
+        return self._archive.begin(self._start + start, size, buffers)
+
+    def close(self) -> None:
+        self._archive.close()
 
 
 class Draft(Protocol):

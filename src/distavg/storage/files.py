@@ -8,10 +8,12 @@ from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Protocol, TypeVar
 
+from zlib_ng.zlib_ng import crc32
+
 from distavg import limits
-from distavg.errors import InputError, MissingFileError
+from distavg.errors import FormatError, InputError, MissingFileError
 from distavg.storage import local, paths
-from distavg.storage.base import File, Reader
+from distavg.storage.base import File, Inside, MemberReader, Reader
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -67,13 +69,23 @@ def remove(path: str) -> None:
     _backend(path).remove(path)
 
 
+def member_of(archive: File, name: str, start: int, size: int, crc: int | None = None) -> File:
+    """A range of an archive, which can be read as any file can."""
+    return archive._replace(
+        path=paths.join(archive.path, name), size=size, inside=Inside(archive, start, crc)
+    )
+
+
 def reader(file: File) -> Reader:
+    if file.inside:
+        return MemberReader(reader(file.inside.archive), file.inside.start)
     return _backend(file.path).reader(file)
 
 
 def chunks(file: File) -> Iterator[memoryview]:
     """All of a file, from front to back. It must not change meanwhile."""
     asked: deque[tuple[Callable[[], None], memoryview]] = deque()
+    expected, crc = file.inside.crc if file.inside else None, 0
     with contextlib.closing(reader(file)) as source:
         for start in range(0, file.size, _CHUNK_BYTES):
             buffer = memoryview(bytearray(min(_CHUNK_BYTES, file.size - start)))
@@ -82,8 +94,11 @@ def chunks(file: File) -> Iterator[memoryview]:
             while len(asked) > (0 if is_last else _CHUNKS_AHEAD):
                 fill, buffer = asked.popleft()
                 fill()
+                crc = crc if expected is None else crc32(buffer, crc)
                 yield buffer
     check_unchanged(file)
+    if expected not in (None, crc):
+        raise FormatError(f"{file.path} is damaged: it fails its CRC. Copy the archive again.")
 
 
 def sample_digest(file: File) -> str:
@@ -95,11 +110,17 @@ def sample_digest(file: File) -> str:
     return digest.hexdigest()
 
 
-def read_text(file: File) -> str:
+def read_bytes(file: File) -> bytes:
     """The whole of a list file or a side file."""
     if file.size > limits.TEXT_BYTES:
         raise _too_long(file.path)
-    return decode(_backend(file.path).read_all(file, limits.TEXT_BYTES + 1), file.path)
+    if file.inside:
+        return b"".join(chunks(file))
+    return _backend(file.path).read_all(file, limits.TEXT_BYTES + 1)
+
+
+def read_text(file: File) -> str:
+    return decode(read_bytes(file), file.path)
 
 
 def decode(data: bytes, source: str) -> str:
@@ -120,6 +141,7 @@ def _too_long(source: str) -> InputError:
 def check_unchanged(
     file: File, when: str = "during the run. Run again once nothing is writing to it."
 ) -> None:
+    file = file.on_storage
     now = look(file.path)
     if now is None or (now.size, now.version) != (file.size, file.version):
         what = "vanished" if now is None else "changed"

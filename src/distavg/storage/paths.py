@@ -98,6 +98,20 @@ def in_natural_order(items: Iterable[T], key: Callable[[T], str] = str) -> list[
     return natsorted(items, key=key)
 
 
+def below_common_folder(paths: Sequence[str]) -> tuple[str, list[str]]:
+    """The folder that holds them all, and their names in it. Without one, "" and the paths themselves."""
+    folder = parent(paths[0])
+    scheme, inner, tail = _split(folder)
+    parts = [_split(path) for path in paths]
+    if any((part[0], part[2]) != (scheme, tail) for part in parts):
+        return "", list(paths)
+    while inner.strip("/") and not all(part[1].startswith(inner + "/") for part in parts):
+        inner = posixpath.dirname(inner)
+    if not inner.strip("/"):
+        return "", list(paths)
+    return scheme + inner + tail, [part[1][len(inner) + 1 :] for part in parts]
+
+
 def relative_names(paths: Sequence[str]) -> list[str]:
     """Names that are fit to publish: relative to the common folder, and without credentials."""
     parts = [redact(flat(path)).rstrip("/").split("/") for path in paths]

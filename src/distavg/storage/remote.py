@@ -116,7 +116,7 @@ def reader(file: File) -> base.Reader:
     if archive := paths.clean(paths.container(file.path)):
         whole = reader(stat(archive)) if paths.is_url(archive) else local.reader(local.stat(archive))
         if (start := archives.start_of(file.path, connect(file.path), whole)) is not None:
-            return archives.MemberReader(whole, start)
+            return base.MemberReader(whole, start)
         whole.close()
     elif paths.is_http(file.path) and file.size > 1 and not _serves_ranges(file):
         if paths.uncached(file.path) == file.path:

@@ -5,6 +5,7 @@ from collections import Counter
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
+from distavg.discovery import metrics
 from distavg.discovery.candidates import Candidate
 from distavg.discovery.catalog import Catalog, Schema
 from distavg.discovery.inputs import find_checkpoints
@@ -60,13 +61,14 @@ class Inspection:
     checkpoints: list[Inspected]
     passed_over: list[PassedOver]
     notices: list[str]
+    metric: str | None = None  # The full name of the one that was asked for.
 
 
 def inspect(inputs: Inputs, **given: "Unpack[Options]") -> Inspection:
     """Describe checkpoints from their headers and a small sample. The options decide the coefficients."""
     options = resolve(given)
     catalog = Catalog(options, scores=True)
-    found = find_checkpoints(inputs, catalog)
+    found = find_checkpoints(inputs, catalog, options)
     everything = order.oldest_first(found.candidates, options, lambda _: None)
     schemas, problems = _read_schemas(everything, catalog)
     if not schemas:
@@ -86,7 +88,9 @@ def inspect(inputs: Inputs, **given: "Unpack[Options]") -> Inspection:
         rows[candidate].differences, has_other_shapes = _differences(schema, schemas[reference])
         if candidate is not reference and not has_other_shapes:
             comparable.append(candidate)
-    notices = [redact(notice) for notice in selection.notices]
+    notices = list(
+        map(redact, dict.fromkeys(selection.notices if len(everything) > 1 else reference.info.notices))
+    )
     if len(schemas) > 1:
         notices += _measure_distances([*comparable, reference], rows, catalog, options)
     checkpoint = catalog.open(reference.file)
@@ -101,6 +105,7 @@ def inspect(inputs: Inputs, **given: "Unpack[Options]") -> Inspection:
         checkpoints=list(rows.values()),
         passed_over=[other.redacted() for other in found.passed_over],
         notices=notices,
+        metric=selection.metric,
     )
 
 
@@ -120,7 +125,9 @@ def _read_schemas(
 
 def _row(candidate: Candidate, coefficient: float) -> Inspected:
     info = candidate.info
-    scores = {name: value if math.isfinite(value) else None for name, value in info.scores.items()}
+    scores = {
+        name: value if math.isfinite(value) else None for name, value in metrics.scores_of(candidate).items()
+    }
     return Inspected(redact(candidate.file.path), info.step, info.epoch, scores, coefficient)
 
 

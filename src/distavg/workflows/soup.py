@@ -9,7 +9,7 @@ from distavg.discovery.catalog import Catalog
 from distavg.discovery.inputs import find_checkpoints
 from distavg.errors import InputError
 from distavg.options import Inputs, resolve
-from distavg.workflows.in_memory import read_weights
+from distavg.workflows.in_memory import read_weights, warn
 
 
 @dataclass(frozen=True)
@@ -26,14 +26,17 @@ def greedy_soup(
 
     `evaluate` scores a state dict of the plain model; higher is better, and NaN is worst.
     """
-    paths = [each.file.path for each in find_checkpoints(inputs, Catalog(resolve({"only": only}))).candidates]
-    scores = {path: float(evaluate(read_weights([path], only))) for path in paths}
+    options = resolve({"only": only})
+    paths = [each.file.path for each in find_checkpoints(inputs, Catalog(options), options).candidates]
+    scores = {path: float(evaluate(read_weights([path], only)[0])) for path in paths}
     ranked = sorted((path for path in paths if not math.isnan(scores[path])), key=lambda path: -scores[path])
     if not ranked:
         raise InputError("Every checkpoint scored NaN, so there is no soup to make.")
     kept, best = ranked[:1], scores[ranked[0]]
     for path in ranked[1:]:
-        score = float(evaluate(read_weights([*kept, path], only)))
+        score = float(evaluate(read_weights([*kept, path], only)[0]))
         if score >= best:
             kept, best = [*kept, path], score
-    return Soup(kept, read_weights(kept, only), best)
+    state_dict, notices = read_weights(sorted(kept, key=paths.index), only)
+    warn(notices if len(kept) > 1 else [])
+    return Soup(kept, state_dict, best)

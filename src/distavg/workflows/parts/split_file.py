@@ -20,7 +20,8 @@ from distavg.storage import File, paths
 
 VERSION = 1
 _PLAN = "plan.json"
-_OURS = re.compile(r"plan\.json|part-\d+\.pt")
+_OURS = re.compile(r"plan\.json|part-\d+\.(pt|json)")
+_UNSIGNED = ("digest", "run", "report")  # What bears on no part.
 
 
 @dataclass(frozen=True)
@@ -29,7 +30,7 @@ class SplitFile:
     fields: dict[str, Any]
 
     @classmethod
-    def of(cls, described: dict[str, Any], options: Options) -> "SplitFile":
+    def of(cls, described: dict[str, Any], options: Options, report: dict[str, Any]) -> "SplitFile":
         run = RunOptions.__annotations__
         fields = {
             "version": VERSION,
@@ -37,6 +38,7 @@ class SplitFile:
             "options": {k: v for k, v in options.items() if k not in run},
         }
         fields |= {"digest": record.digest(fields), "run": {k: v for k, v in options.items() if k in run}}
+        fields["report"] = report
         return cls(fields["output"] + ".parts", fields)
 
     @classmethod
@@ -46,9 +48,7 @@ class SplitFile:
             raise InputError(f"{path} holds no plan. `distavg split` writes one, and the merge removes it.")
         if fields.get("version", VERSION) != VERSION:
             raise InputError(f"The plan in {path} is from a newer distavg. Upgrade, or split again.")
-        if fields.get("digest") != record.digest(
-            {k: v for k, v in fields.items() if k not in ("digest", "run")}
-        ):
+        if fields.get("digest") != record.digest({k: v for k, v in fields.items() if k not in _UNSIGNED}):
             raise InputError(f"The plan in {path} is damaged or was edited. Split again.")
         return cls(path, fields)
 
@@ -90,6 +90,16 @@ class SplitFile:
     def part_path(self, index: int) -> str:
         return paths.join(self.folder, f"part-{index}.pt")
 
+    def save_notices(self, index: int, notices: list[str]) -> None:
+        """For the merge to repeat: few read the log of each task of an array."""
+        if notices:
+            fields = {"part": self.part_record(index), "notices": notices}
+            write_file(paths.join(self.folder, f"part-{index}.json"), json.dumps(fields).encode())
+
+    def notices_of(self, index: int) -> list[str]:
+        fields = _read(self.folder, f"part-{index}.json") or {}
+        return list(fields["notices"]) if fields.get("part") == self.part_record(index) else []
+
     def sources_of(self, index: int) -> list[dict[str, Any]]:
         return [self.fields["sources"][number] for number in self.fields["slices"][index]]
 
@@ -130,6 +140,6 @@ class SplitFile:
         return Source(storage.stat(planned["path"]), planned["step"])
 
 
-def _read(folder: str) -> dict[str, Any] | None:
-    file = storage.look(paths.join(folder, _PLAN))
+def _read(folder: str, name: str = _PLAN) -> dict[str, Any] | None:
+    file = storage.look(paths.join(folder, name))
     return file and (record.parse(storage.read_text(file)) or {})

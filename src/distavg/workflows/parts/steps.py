@@ -2,19 +2,29 @@
 
 import secrets
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 from distavg import storage
 from distavg.discovery.catalog import Catalog
-from distavg.errors import ChecksumError, FormatError, InputError, OutputError, UsageError, listing, redact
+from distavg.errors import (
+    Advice,
+    ChecksumError,
+    FormatError,
+    InputError,
+    OutputError,
+    UsageError,
+    listing,
+    redact,
+)
 from distavg.formats import registry
 from distavg.formats.contents import Contents
 from distavg.formats.layout import RecordText
 from distavg.options import Options, PathLike, resolve
 from distavg.planning import record
+from distavg.planning.pairing import is_same_but_for_step
 from distavg.planning.template import Scope
-from distavg.report import Contribution, Plan, Report
+from distavg.report import Contribution, PassedOver, Plan, Report
 from distavg.run import Progress, Run, schedule, start
 from distavg.selection.choices import Choice, Selection, Source
 from distavg.sinks import comparison, guard
@@ -48,7 +58,8 @@ def split(inputs: Sequence[str], output: PathLike | None, parts: int, given: Opt
     if target.action is Action.COMPARE:
         raise OutputError(
             f"{target.path} exists, and is not known to be this average. "
-            "Pass --force to replace it, or choose another -o."
+            "Pass --force to replace it, or choose another -o.",
+            advice=[Advice.use(force=True)],
         )
     if any(
         redact(path) != path for path in (target.path, *(source.file.path for source in selection.sources))
@@ -63,9 +74,15 @@ def split(inputs: Sequence[str], output: PathLike | None, parts: int, given: Opt
         "sections": [name for name in plan.outputs[0].contents.sections if name],
         "runs": [paths.absolute(folder.path) for folder in selection.run_folders],
         "sources": [_describe(source, selection, run.catalog) for source in range(len(selection.sources))],
-        "slices": _slices(len(selection.choices[0].coefficients), parts),
+        "slices": _slices(selection.choices[0], parts),
     }
-    split_file = SplitFile.of(fields, options)
+    report = {
+        "notices": summary.notices,
+        "passed_over": list(map(asdict, summary.passed_over)),
+        "checkpoints": list(map(asdict, summary.outputs[0].checkpoints)),
+        "metric": selection.metric,
+    }
+    split_file = SplitFile.of(fields, options, report)
     if target.action is Action.SKIP:
         return Split(split_file.folder, None, summary)
     guard.check_apart(split_file.folder, selection.protected)
@@ -90,7 +107,7 @@ def _refuse_what_parts_cannot_do(selection: Selection) -> None:
 
 def _describe(number: int, selection: Selection, catalog: Catalog) -> dict[str, Any]:
     source = selection.sources[number]
-    files = catalog.index(source.file).extents.files
+    files = list(dict.fromkeys(file.on_storage for file in catalog.index(source.file).extents.files))
     return {
         "path": paths.absolute(source.file.path),
         "step": source.step,
@@ -105,9 +122,11 @@ def _describe(number: int, selection: Selection, catalog: Catalog) -> dict[str, 
     }
 
 
-def _slices(sources: int, parts: int) -> list[list[int]]:
-    count = min(parts, sources)
-    return [list(range(sources * part // count, sources * (part + 1) // count)) for part in range(count)]
+def _slices(choice: Choice, parts: int) -> list[list[int]]:
+    """The reference comes last."""
+    sources = sorted(choice.coefficients, key=lambda source: source == choice.reference)
+    total, count = len(sources), min(parts, len(sources))
+    return [sources[total * part // count : total * (part + 1) // count] for part in range(count)]
 
 
 def run_part(folder: PathLike, index: int, progress: Progress | None = None) -> Report:
@@ -122,22 +141,30 @@ def run_part(folder: PathLike, index: int, progress: Progress | None = None) -> 
     selection = Selection(sources, [Choice(path, options, coefficients, reference=len(sources) - 1)])
     with start(options) as run:
         plan = run.plan_alone(selection, Scope.PART)
-        contents = _as_part(plan.outputs[0].contents, options["accumulate"])
+        contents = _as_part(plan.outputs[0].contents, sources[-1].file.path, split_file)
         noted = RecordText(split_file.part_record(index), is_final=True)
         is_done = split_file.has_part(index) and comparison.is_intact(
             path, registry.lay_out(path, contents, noted)
         )
         sink = FileSink(registry.lay_out(path, contents, noted), storage.draft(path, replace=True))
-        return run.fill(
-            selection,
-            schedule(plan, [Target(path, sink, action=Action.SKIP if is_done else Action.WRITE)]),
-            progress,
-        )
+        job = schedule(plan, [Target(path, sink, action=Action.SKIP if is_done else Action.WRITE)])
+        report = run.fill(selection, job, progress)
+    # The split has told what the headers show. These are what only the weights do.
+    split_file.save_notices(index, report.notices[len(job.summary.notices) :])
+    return report
 
 
-def _as_part(contents: Contents, accumulate: str) -> Contents:
-    """The sections alone, as they were saved, and in the dtype of the sum."""
-    tree = contents.wrapped.get("", {}) | {name: values for name, values in contents.wrapped.items() if name}
+def _as_part(contents: Contents, path: str, split_file: SplitFile) -> Contents:
+    """The sections alone, as they were saved, in the dtype of the sum, and named for the reference's step."""
+    fields = split_file.fields
+    accumulate, reference = (
+        fields["options"]["accumulate"],
+        fields["sources"][fields["slices"][-1][-1]]["path"],
+    )
+    tree = dict(contents.wrapped.get("", {}))
+    for name in filter(None, contents.wrapped):
+        alike = [own for own in fields["sections"] if is_same_but_for_step(name, path, own, reference)]
+        tree[name if name in alike or len(alike) != 1 else alike[0]] = contents.wrapped[name]
     slots = {
         tensor: slot.cast("float64" if slot.dtype == "float64" else accumulate)
         for tensor, slot in contents.slots.items()
@@ -159,16 +186,29 @@ def merge(folder: PathLike, progress: Progress | None = None, force: bool = Fals
             storage.remove(error.path)  # Or `split` would go on counting it as done.
             raise FormatError(f"{error.path} was damaged, and is removed. Run that part again.") from None
         raise error.reworded(lambda text: _naming_sources(text, split_file)) from None
+    report = _as_of_whole_job(report, split_file)
     split_file.remove()
-    checkpoints = [
+    return report
+
+
+def _as_of_whole_job(report: Report, split_file: SplitFile) -> Report:
+    """With the user's checkpoints in place of the parts, and all that the split and the parts had to say."""
+    planned = split_file.fields.get("report", {})
+    checkpoints = [Contribution(**fields) for fields in planned.get("checkpoints", ())] or [
         Contribution(source["path"], source["step"], None, None, source["coefficient"])
         for index in split_file.parts
         for source in split_file.sources_of(index)
     ]
+    notices = [
+        *planned.get("notices", ()),
+        *(notice for index in split_file.parts for notice in split_file.notices_of(index)),
+        *(_naming_sources(notice, split_file) for notice in report.notices),
+    ]
     return replace(
         report,
-        outputs=[replace(report.outputs[0], checkpoints=checkpoints)],
-        notices=[_naming_sources(notice, split_file) for notice in report.notices],
+        outputs=[replace(report.outputs[0], checkpoints=checkpoints, metric=planned.get("metric"))],
+        passed_over=[PassedOver(**fields) for fields in planned.get("passed_over", ())],
+        notices=list(dict.fromkeys(notices)),
     )
 
 
@@ -185,7 +225,7 @@ def _sum_parts(split_file: SplitFile, force: bool, progress: Progress | None) ->
         run_folders=[File(path, 0, "", 0) for path in fields["runs"]],
     )
     if options["base"]:
-        selection.add_base(split_file.unchanged_source(reference + 1).file)
+        selection.add_base(split_file.unchanged_source(len(fields["sources"]) - 1).file)
     with start(options) as run:
         plan = run.plan_alone(selection)
         plan = replace(plan, outputs=[replace(plan.outputs[0], record=fields["record"])])

@@ -1,16 +1,16 @@
-"""The files that belong to a Hugging Face folder. Links to folders are followed for weights alone."""
+"""The files that belong to a checkpoint's folder. Links to folders are followed for weights alone."""
 
 import posixpath
 from collections.abc import Collection
 
 from distavg import frameworks, storage
 from distavg.errors import InputError
-from distavg.formats.huggingface.form import STANDARD_WEIGHTS
-from distavg.frameworks import conventions
+from distavg.formats import dcp
+from distavg.formats.members.form import is_entry_file
 from distavg.storage import File, paths
 
 CONFIGS = ("config.json", *frameworks.ADAPTER_CONFIGS)
-_DEPTH = 2
+_DEPTH = 4
 
 
 class Members:
@@ -19,18 +19,24 @@ class Members:
     def __init__(self, top: dict[str, File]) -> None:
         self.files: dict[str, File] = {}
         self.linked: dict[str, File] = {}
+        self.skipped: dict[str, str] = {}  # With the reason.
         self._links: list[str] = []
+        self._too_deep: list[str] = []
         self._add(top, "", _DEPTH)
 
     def _add(self, children: dict[str, File], prefix: str, depth: int) -> None:
         for name in paths.in_natural_order(children):
             file = children[name]
-            if name.startswith(".") or file.is_stream:
-                continue
-            if not file.is_folder:
+            if name.startswith(".") and name != dcp.METADATA:
+                self.skipped[prefix + name] = "hidden"
+            elif file.is_stream:
+                self.skipped[prefix + name] = "a device or a pipe"
+            elif not file.is_folder:
                 self.files[prefix + name] = file
-            elif not depth or conventions.is_step_folder(name) or frameworks.SKIPPED_FOLDER.fullmatch(name):
-                continue
+            elif frameworks.LOG_FOLDER.fullmatch(name):
+                self.skipped[prefix + name] = "logs"
+            elif not depth:
+                self._too_deep.append(prefix + name)
             elif storage.is_link(file.path):
                 self._add_linked(prefix + name, file)
             else:
@@ -44,23 +50,25 @@ class Members:
             }
         except InputError:
             inside = {}
-        has_model = any(map(STANDARD_WEIGHTS.fullmatch, inside))
+        has_model = any(map(is_entry_file, inside))
         for name in paths.in_natural_order(inside):
             file = inside[name]
-            if has_model and (name in CONFIGS or STANDARD_WEIGHTS.fullmatch(name)):
+            is_dcp = dcp.METADATA in inside and (name == dcp.METADATA or name.endswith(dcp.DATA_SUFFIX))
+            if is_dcp or (has_model and (name in CONFIGS or is_entry_file(name))):
                 self.files[f"{link}/{name}"] = file
             else:
                 self.linked[f"{link}/{name}"] = file
         self._links.append(link)
 
-    def not_followed(self, weight_files: Collection[str]) -> list[str]:
-        """What was left behind the links, for a notice."""
-        followed = {posixpath.dirname(name) for name in weight_files}
+    def not_followed(self, weight_files: Collection[str]) -> dict[str, str]:
+        """What was left behind the links and far down, with the reason."""
+        followed = {*weight_files, *map(posixpath.dirname, weight_files)}
         files = [
             name for name in self.linked if name not in weight_files and posixpath.dirname(name) in followed
         ]
         links = [link for link in self._links if link not in followed]
-        return [
-            *(f"{name} (in a linked folder)" for name in files),
-            *(f"{link} (a link to a folder)" for link in links),
-        ]
+        return (
+            dict.fromkeys(files, "in a linked folder")
+            | dict.fromkeys(links, "a link to a folder")
+            | dict.fromkeys(self._too_deep, "nested too deep")
+        )

@@ -1,0 +1,77 @@
+"""The names of members, and what is kept of a folder or an archive in order to write another."""
+
+import posixpath
+import re
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from distavg import frameworks
+from distavg.formats import safetensors, torch_save
+from distavg.formats.checkpoint import Form
+from distavg.storage import File
+
+HUGGING_FACE, FOLDER = "Hugging Face folder", "folder"
+WEIGHT_FORMATS = (torch_save.ZIP, torch_save.LEGACY, safetensors.FORMAT)
+_SUFFIXES = {re.escape(suffix) for known in WEIGHT_FORMATS for suffix in known.suffixes}
+WEIGHT_FILE = re.compile(rf"(.+?)({'|'.join(_SUFFIXES)})")
+INDEX = re.compile(r"(.+)\.(safetensors|bin)\.index(\.[\w-]+)?\.json")
+SHARD = re.compile(r".*-\d{3,}-of-\d{3,}(\.[\w-]+)+")  # By their usual names. An index may give any.
+_STANDARD_WEIGHTS = re.compile(
+    rf"({'|'.join(frameworks.MODEL_STEMS + frameworks.WEIGHT_STEMS)})(\.[a-z][\w-]*)?\.(safetensors|bin)"
+)
+
+
+def is_entry_file(name: str) -> bool:
+    """Whether a Hugging Face loader, given the folder, would look for a file of this name."""
+    return bool(_STANDARD_WEIGHTS.fullmatch(name) or INDEX.fullmatch(name))
+
+
+class ShardIndex(NamedTuple):
+    """The file that lists a component's shards."""
+
+    name: str
+    fields: dict[str, Any]
+    shard_of: dict[str, str]  # For each tensor, its shard's name in the folder.
+
+
+@dataclass(frozen=True)
+class Component:
+    """One model of a checkpoint."""
+
+    files: dict[str, Form]  # Its weight files, or its DCP folder, by their names in the checkpoint.
+    index: ShardIndex | None = None
+
+    @property
+    def folder(self) -> str:
+        return posixpath.dirname(self.index.name if self.index else next(iter(self.files)))
+
+    @property
+    def is_hugging_face(self) -> bool:
+        return bool(self.index) or is_entry_file(posixpath.basename(next(iter(self.files))))
+
+
+@dataclass
+class MembersForm(Form):
+    """Each member is in one of these, under its name in the checkpoint."""
+
+    components: dict[str, Component] = field(default_factory=dict)
+    side_files: dict[str, File] = field(default_factory=dict)
+    optimizer_files: dict[str, File] = field(default_factory=dict)
+    left_out: dict[str, str] = field(default_factory=dict)  # With the reason.
+    skipped: dict[str, str] = field(default_factory=dict)  # The same, for what nobody would miss.
+    configs: dict[str, Any] = field(default_factory=dict)  # Those side files, parsed.
+    needs_every_member: bool = False  # Whether its loader refuses it without, optimizers included.
+
+    def component_of(self, section: str) -> Component:
+        names = [name for name in self.components if name in ("", section) or section.startswith(name + ".")]
+        return self.components[max(names, key=len)]
+
+    def of_section(self, section: str) -> Form:
+        """A Hugging Face model takes its config along. Any other is one file."""
+        component = self.component_of(section)
+        is_folder = component.is_hugging_face and self.format in (HUGGING_FACE, FOLDER)
+        return self if is_folder or component.index else next(iter(component.files.values()))
+
+    @property
+    def has_optimizer_files(self) -> bool:
+        return bool(self.optimizer_files) or self.format == HUGGING_FACE

@@ -1,0 +1,166 @@
+"""Read the headers of a checkpoint's members."""
+
+import json
+import posixpath
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import Any
+
+from distavg import frameworks, storage
+from distavg.errors import FormatError, listing
+from distavg.formats import base, dcp
+from distavg.formats.blocks import Tensor
+from distavg.formats.checkpoint import Checkpoint, Extents
+from distavg.formats.headers import parsing, read_json
+from distavg.formats.members import sorting
+from distavg.formats.members.form import (
+    FOLDER,
+    HUGGING_FACE,
+    WEIGHT_FORMATS,
+    Component,
+    MembersForm,
+    ShardIndex,
+    is_entry_file,
+)
+from distavg.formats.members.listing import CONFIGS, Members
+from distavg.storage import File, manifest, paths
+
+
+@dataclass(eq=False)
+class MembersCheckpoint(Checkpoint):
+    form: MembersForm
+    lazy: list[Checkpoint] = field(default_factory=list)  # Its DCP folders, which read more on demand.
+
+    def locate(self, tensors: Iterable[Tensor]) -> None:
+        wanted = list(tensors) if self.lazy else []
+        for member in self.lazy:
+            member.locate(wanted)
+
+    def unpack(self, value: Any) -> Any:
+        for member in self.lazy:
+            value = member.unpack(value)
+        return value
+
+    def set_aside(self, trees: dict[str, bool]) -> None:
+        for name, is_optimizers in trees.items():
+            tree = self.trees.pop(name)
+            if not is_optimizers:
+                self.envelopes.append(tree)
+            for member in self.form.components.pop(name).files:
+                for inner, file in self.files.items():
+                    if inner == member or posixpath.dirname(inner) == member:
+                        (self.form.optimizer_files if is_optimizers else self.form.side_files)[inner] = file
+        self.name_trees()
+
+    def name_trees(self) -> None:
+        """A lone model needs no name, so its checkpoint matches a plain file of that model."""
+        self.models = tuple(self.trees)
+        if len(self.models) != 1:
+            return
+        (component,) = self.form.components.values()
+        if self.models == ("model",) or not component.is_hugging_face:
+            self.form.components, self.trees = {"": component}, {"": self.tree}
+            self.form.metadata = next(iter(component.files.values())).metadata
+
+
+def read_folder(path: str, top: dict[str, File]) -> Checkpoint:
+    members = Members(top)
+    _refuse_dangling_components(members.files)
+    is_hugging_face = any(is_entry_file(posixpath.basename(name)) for name in members.files)
+    form = MembersForm(path, HUGGING_FACE if is_hugging_face else FOLDER, skipped=members.skipped)
+    checkpoint = read(form, members.files, Extents(), members.linked)
+    if not form.components:
+        raise base.no_weights(path)
+    form.left_out |= members.not_followed(
+        {name for component in form.components.values() for name in component.files}
+    )
+    return checkpoint
+
+
+def read(
+    form: MembersForm, files: dict[str, File], extents: Extents, linked: dict[str, File] | None = None
+) -> Checkpoint:
+    """`linked` files are read only if an index lists them."""
+    checkpoint = MembersCheckpoint(form, {}, extents, configs=form.configs, files=files)
+    if record := files.pop(manifest.NAME, None):
+        checkpoint.record = storage.read_text(record)
+    form.needs_every_member |= not frameworks.NEEDS_EVERY_MEMBER.isdisjoint(files)
+    for component, entry in sorting.sort_members(files, form).items():
+        if isinstance(entry, ShardIndex):
+            _add_shards(checkpoint, component, entry, files | (linked or {}))
+        elif posixpath.basename(entry) == dcp.METADATA:
+            _add_dcp_folder(checkpoint, component, posixpath.dirname(entry))
+        else:
+            _add_single_file(checkpoint, component, entry)
+    checkpoint.name_trees()
+    for name, file in form.side_files.items():
+        if posixpath.basename(name) in CONFIGS:
+            form.configs[name] = read_json(file)
+            checkpoint.extents.add_file(file)
+    return checkpoint
+
+
+def _refuse_dangling_components(files: dict[str, File]) -> None:
+    """A link that leads nowhere may have been a folder. It was a needed one if a marker file names it."""
+    dangling = [name for name, file in files.items() if file.is_dangling]
+    for marker in frameworks.MARKER_FILES & files.keys() if dangling else ():
+        text = storage.read_text(files[marker])
+        for name in dangling:
+            if json.dumps(name) in text:
+                raise FormatError(f"{files[name].path} is a dangling link, and {marker} lists it.")
+
+
+def _add_single_file(checkpoint: MembersCheckpoint, component: str, name: str) -> None:
+    file = checkpoint.files[name]
+    is_needed = is_entry_file(posixpath.basename(name))
+    if not is_needed and not base.detect_file(file, WEIGHT_FORMATS) and _is_plain_data(checkpoint, name):
+        return
+    single = base.read_file(file, WEIGHT_FORMATS, checkpoint.extents)
+    checkpoint.form.components[component] = Component({name: single.form})
+    checkpoint.trees[component] = single.tree
+
+
+def _is_plain_data(checkpoint: MembersCheckpoint, name: str) -> bool:
+    """Set a member aside that is named like weights and is none, unless it stands in their place."""
+    file, form = checkpoint.files[name], checkpoint.form
+    head = bytes(next(storage.chunks(file), b"")[:1024])
+    if head.startswith(base.LFS_POINTER) or not (head or form.needs_every_member):
+        return False
+    if b"\0" in head and not form.needs_every_member:
+        form.left_out[name] = sorting.OTHER_WEIGHTS
+    else:
+        form.side_files[name] = file
+    return True
+
+
+def _add_dcp_folder(checkpoint: MembersCheckpoint, component: str, folder: str) -> None:
+    inside = {
+        posixpath.basename(name): file
+        for name, file in checkpoint.files.items()
+        if posixpath.dirname(name) == folder
+    }
+    member = dcp.read(paths.join(checkpoint.path, folder), inside, checkpoint.extents)
+    checkpoint.lazy.append(member)
+    checkpoint.form.components[component] = Component({folder: member.form})
+    checkpoint.trees[component] = member.tree
+
+
+def _add_shards(
+    checkpoint: MembersCheckpoint, component: str, index: ShardIndex, files: dict[str, File]
+) -> None:
+    checkpoint.extents.add_file(files[index.name])
+    with parsing(files[index.name].path):
+        names = paths.in_natural_order(set(index.shard_of.values()))
+        if missing := [name for name in names if name not in files]:
+            raise FormatError(f"{checkpoint.path} lacks {listing(missing)}, which {index.name} lists.")
+        shards = {name: base.read_file(files[name], WEIGHT_FORMATS, checkpoint.extents) for name in names}
+        tree = {
+            name: value
+            for shard in names
+            for name, value in shards[shard].tree.items()
+            if index.shard_of.get(name) == shard
+        }
+        if lost := index.shard_of.keys() - tree.keys():
+            raise FormatError(f"{checkpoint.path}: {index.name} lists {min(lost)!r}, but its shard lacks it.")
+    checkpoint.form.components[component] = Component({name: shards[name].form for name in names}, index)
+    checkpoint.trees[component] = tree
