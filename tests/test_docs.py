@@ -36,7 +36,7 @@ def test_commands(block, request):
     for line in block.splitlines():
         done = subprocess.run(["bash", "-c", line], env=environment, capture_output=True, text=True)
         assert done.returncode == 0, done.stderr
-        assert done.stdout
+        assert done.stdout or ">" in line
         if "--json" in line:
             assert json.loads(done.stdout)["outputs"]
         Path("averaged.pt").unlink(missing_ok=True)

@@ -1,5 +1,6 @@
 """An inspection as lines of text that fit the terminal."""
 
+import re
 import shutil
 import textwrap
 from collections.abc import Iterator
@@ -70,7 +71,8 @@ def _checkpoints(found: Inspection, names: list[str], width: int) -> Iterator[st
         count += 1
     yield from _table(found, names, metrics[:count])
     if metrics[count:]:
-        yield f"Further scores, for --metric and in --json: {listing(metrics[count:], 40)}"
+        further = [_heading(metric, metrics) for metric in metrics[count:]]
+        yield f"Further scores, for --metric and in --json: {listing(further, 40)}"
 
 
 def _table(found: Inspection, names: list[str], metrics: list[str]) -> list[str]:
@@ -109,22 +111,24 @@ def _shortened(name: str, most: int) -> str:
 
 
 def by_interest(found: Inspection) -> list[str]:
-    """The metric that was asked for, then well-known ones from validation. Last, those that never change."""
+    """The metric that was asked for, then the task's own, then validation losses. Last, unknown ones."""
     values: dict[str, set[float | None]] = {}
     for row in found.checkpoints:
         for name, score in row.scores.items():
             values.setdefault(name, set()).add(score)
 
     def rank(name: str) -> tuple[bool, ...]:
-        words = set(conventions.words(name))
+        words = set(conventions.words(re.sub(r"^\w*metrics\.", "", name)))
         is_constant = len(found.checkpoints) > 1 and len(values[name]) == 1
         is_known = not words.isdisjoint(conventions.METRIC_WORDS)
+        is_secondary = not words.isdisjoint(("loss", "precision", "recall"))
         is_validation = not words.isdisjoint(conventions.VALIDATION_WORDS)
         return (
             name != found.metric,
             not is_known,
             is_constant,
-            "train" in words and not is_validation,
+            "train" in words,
+            is_secondary,
             not is_validation,
         )
 

@@ -30,22 +30,29 @@ def _entries(output: Output) -> Iterator[str]:
         entry.entry: entry for entry in output.entries if entry.action == "copied" and entry.entry in averaged
     }
     for action in ("averaged", "copied", "left out"):
-        texts = [
-            _entry(entry, copied.get(entry.entry))
-            for entry in output.entries
-            if entry.action == action and (action == "averaged" or entry.entry not in averaged)
-        ]
-        if texts:
-            yield f"  {action + ':':9} {listing(texts, MOST_ROWS)}"
+        entries = [entry for entry in output.entries if entry.action == action]
+        entries = [entry for entry in entries if action == "averaged" or entry.entry not in averaged]
+        members: dict[str, list[str]] = {}  # By their reason.
+        texts = []
+        for entry in entries:
+            if entry.reason and not entry.tensors:
+                members.setdefault(entry.reason, []).append(entry.entry)
+            else:
+                texts.append(_entry(entry, copied.get(entry.entry)))
+        groups = [listing(texts, MOST_ROWS), *(f"{listing(names)} ({why})" for why, names in members.items())]
+        if entries:
+            yield f"  {action + ':':9} {'; '.join(filter(None, groups))}"
 
 
 def _entry(entry: EntrySummary, copied: EntrySummary | None) -> str:
-    details = [f"{counted(entry.tensors, 'tensor')}, {size(entry.bytes)}"] if entry.tensors else []
+    if not entry.tensors:
+        return entry.entry
+    details = f"{counted(entry.tensors, 'tensor')}, {size(entry.bytes)}"
     if copied:
-        details.append(f"{copied.tensors:,} more copied as {copied.reason}: {_names(copied)}")
+        details += f"; {copied.tensors:,} more copied as {copied.reason}: {_names(copied)}"
     elif entry.reason:
-        details.append(f"{entry.reason}: {_names(entry)}" if entry.names else entry.reason)
-    return f"{entry.entry} ({'; '.join(details)})" if details else entry.entry
+        details += f"; {entry.reason}: {_names(entry)}"
+    return f"{entry.entry} ({details})"
 
 
 def _names(entry: EntrySummary) -> str:
@@ -93,7 +100,8 @@ def report(report: Report) -> Iterator[str]:
             yield from rows
     if written:
         yield from _entries(written[-1])
-    yield from passed_over([other for other in report.passed_over if other.reason != NOT_CHOSEN], 3)
+    folder, _ = paths.below_common_folder([chosen.path for chosen in report.outputs[-1].checkpoints])
+    yield from passed_over([other for other in report.passed_over if other.reason != NOT_CHOSEN], 3, folder)
     yield from notices(report.notices)
     if written:
         yield _speed(report)

@@ -103,14 +103,14 @@ class Catalog:
             candidate.problem = candidate.problem or _without_frames(error)
         return candidate
 
-    def _read(self, file: File) -> Checkpoint:
-        checkpoint = registry.read(file)
+    def _read(self, file: File, children: dict[str, File] | None = None) -> Checkpoint:
+        checkpoint = registry.read(file, children)
         set_aside_others(checkpoint, self.declared)
         return checkpoint
 
     def _read_newest(self, file: File) -> Checkpoint:
         self._newest = None  # Or two trees would be in memory.
-        checkpoint = self._read(file)
+        checkpoint = self._read(file, self.listings.children(file.path) if file.is_folder else None)
         if not paths.is_url(file.path):  # Those are read several at a time.
             self._newest = checkpoint
         return checkpoint

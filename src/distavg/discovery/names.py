@@ -26,7 +26,7 @@ _MARK = "\0"
 DASH = "~"
 
 
-class Role(enum.Enum):
+class Role(enum.IntEnum):
     """What a number in a name is."""
 
     STEP = enum.auto()
@@ -50,40 +50,34 @@ class Pattern(NamedTuple):
     is_alias: bool  # Such as `last` or `best`.
 
 
-class Name(NamedTuple):
-    pattern: Pattern
-    numbers: tuple[str, ...]
+class Name:
+    def __init__(self, pattern: Pattern, numbers: tuple[str, ...]) -> None:
+        self.pattern, self.numbers = pattern, numbers
+        self._by_role: dict[Role, tuple[str, ...]] = {}
+        for role, text in zip(pattern.roles, numbers, strict=True):
+            self._by_role[role] = (*self._by_role.get(role, ()), text)
+        steps, epochs = self.integers(Role.STEP), self.integers(Role.EPOCH)
+        # The step and the epoch, as far as words mark them.
+        self.position = steps[0] if steps else None, epochs[0] if epochs else None
+        self.has_position = bool(steps or epochs)
+        self.time = tuple([float(re.sub(r"\D", "", text).ljust(14, "0")) for text in self.texts(Role.TIME)])
 
     def texts(self, role: Role) -> tuple[str, ...]:
-        if role not in self.pattern.roles:
-            return ()
-        return tuple(
-            [text for text, own in zip(self.numbers, self.pattern.roles, strict=True) if own is role]
-        )
+        return self._by_role.get(role, ())
 
     def integers(self, role: Role) -> tuple[int, ...]:
-        texts = self.texts(role)
-        return tuple(
-            [int(text.lstrip(f"-{DASH}").lower().replace("k", "000").partition(".")[0]) for text in texts]
-        )
-
-    @property
-    def position(self) -> tuple[int | None, int | None]:
-        """The step and the epoch, as far as words mark them."""
-        return next(iter(self.integers(Role.STEP)), None), next(iter(self.integers(Role.EPOCH)), None)
-
-    @property
-    def has_position(self) -> bool:
-        return Role.STEP in self.pattern.roles or Role.EPOCH in self.pattern.roles
-
-    @property
-    def time(self) -> tuple[float, ...]:
-        return tuple(float(re.sub(r"\D", "", text).ljust(14, "0")) for text in self.texts(Role.TIME))
+        return tuple(map(_integer, self._by_role.get(role, ())))
 
     def written_scores(self) -> dict[str, str]:
         """As text. One starts with DASH if a hyphen right after its metric may or may not be a minus sign."""
         columns = zip(self.pattern.keys, self.numbers, self.pattern.roles, strict=True)
         return {key: text for key, text, role in columns if role is Role.SCORE}
+
+
+def _integer(text: str) -> int:
+    return int(
+        text if text.isdecimal() else text.lstrip(f"-{DASH}").lower().replace("k", "000").partition(".")[0]
+    )
 
 
 @lru_cache(8192)
@@ -224,7 +218,7 @@ def of_file(file: File) -> Name:
     """Its name, after those of its folders where they are part of what it says."""
     name, folder = paths.name(file.path), paths.parent(file.path)
     parsed = parse(name)
-    if "=" in name:
+    if "=" in name and "=" in paths.absolute(folder):
         folder = paths.parent(paths.absolute(file.path))
         while is_half_a_name(paths.name(folder)):
             name, folder = f"{paths.name(folder)}/{name}", paths.parent(folder)

@@ -88,11 +88,11 @@ def checkpoints_among(
     for group in grouped(rest, lambda folder: likeness(names.parse(paths.name(folder.path)))).values():
         if len(group) > 1 and survey.are_steps(group, parent):
             found += group
-    if not rest:
+    if not rest or len(siblings) == 1:
         return found
     known = set(found)
     rest = [folder for folder in rest if folder not in known and survey.weights_in(folder)]
-    if is_listed:  # Folders with the same several models each are no runs to pool.
+    if is_listed and len(rest) > 1:  # Folders with the same several models each are no runs to pool.
         several = grouped(filter(survey.has_several_models, rest), survey.kinds_of_members).values()
         found += [folder for group in several if len(group) > 1 for folder in group]
     # `last/` beside `step_200/`.

@@ -28,9 +28,8 @@ def checkpoints_among(candidates: Sequence[Candidate], found: Found) -> list[Can
     for candidate in candidates:
         file, name = candidate.file, paths.name(candidate.file.path)
         if file.is_dangling and (example := in_folder.get(candidate.name.pattern.text)):
-            candidate.name = example.name._replace(
-                numbers=candidate.name.numbers + example.name.numbers[len(candidate.name.numbers) :]
-            )
+            own = candidate.name.numbers
+            candidate.name = names.Name(example.name.pattern, own + example.name.numbers[len(own) :])
         if candidate.is_average or names.is_named_as_average(name):
             found.pass_over(file, "an earlier average")
             continue

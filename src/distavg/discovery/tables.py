@@ -25,7 +25,7 @@ def to_number(text: str) -> float | None:
 
 def rows(file: File, is_growing: bool = False) -> Iterator[Row]:
     """A CSV's cells stay text. If it `is_growing`, its last line may be half written."""
-    text = storage.read_text(file).strip()
+    text = io.StringIO(storage.read_text(file), newline=None).read().strip()
     try:
         yield from (
             _json_rows(text, file, is_growing) if text.startswith(("{", "[")) else _csv_rows(text, is_growing)
@@ -63,15 +63,13 @@ def _rows_in(value: Any) -> list[Row]:
 
 
 def _csv_rows(text: str, is_growing: bool) -> Iterator[Row]:
-    heading = re.split(r"[\r\n]", text, maxsplit=1)[0]
+    heading = text.partition("\n")[0]
     delimiter = csv.Sniffer().sniff(heading, ",;\t").delimiter if re.search(r"[,;\t]", heading) else ","
-    reader = csv.reader(io.StringIO(text, newline=""), delimiter=delimiter, skipinitialspace=True)
+    reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True)
     columns = [name.strip() for name in next(reader, [])]
     for cells in reader:
         if any(cell.strip() for cell in cells[len(columns) :]):
-            raise ValueError(
-                f"line {reader.line_num} has more cells than the first, which must be the heading"
-            )
+            raise ValueError(f"line {reader.line_num} has more cells than the heading, {heading[:60]!r}")
         if len(cells) >= len(columns) or not is_growing:
             filled = ((name, cell.strip()) for name, cell in zip(columns, cells, strict=False))
             yield {name: _with_decimal_point(cell, delimiter) for name, cell in filled if cell}

@@ -56,6 +56,8 @@ def _says_it_is_a_shard(checkpoint: Checkpoint, structure: Structure) -> bool:
 
 def _is_named_as_shard(path: str) -> bool:
     """By its own name or its folder's. Rank 0's file is a whole model, unless rank 1 has one too."""
+    if not frameworks.RANK_IN_PATH.search(path):
+        return False
     above = paths.parent(paths.parent(path))
     for match in frameworks.RANK_IN_PATH.finditer(path, len(above) if path.startswith(above) else 0):
         if int(match["rank"]) or storage.look(f"{path[: match.end() - 1]}1{path[match.end() :]}"):

@@ -55,11 +55,11 @@ def shards_among(files: dict[str, File]) -> set[str]:
     return {name for known in FOLDER_FORMATS for name in known.shards(files)}
 
 
-def read(file: File) -> Checkpoint:
-    """A checkpoint's headers."""
+def read(file: File, children: dict[str, File] | None = None) -> Checkpoint:
+    """A checkpoint's headers. A folder is listed, unless its `children` are given."""
     if not file.is_folder:
         return base.read_file(file, FILE_FORMATS, Extents())
-    children = storage.children(file.path)
+    children = children or storage.children(file.path)
     if manifest.NAME in children:
         manifest.check_finished(file.path)
     return (detect_folder(children) or FOLDER_FORMATS[-1]).read(file.path, children)

@@ -66,17 +66,23 @@ def _written_entries(template: Template, slots: Sequence[Slot]) -> list[EntrySum
     found = []
     for (name, action), group in groups.items():
         plans = [template.plan_of(slot) for slot in group] if action == "copied" else []
-        in_section = [plan for plan in plans if plan.section is not None and plan.origin != "base"]
-        names = [plan.name.removeprefix(f"{plan.section}.") for plan in in_section[:_MOST_NAMES]]
-        reason = ", ".join(dict.fromkeys(map(_why_copied, in_section)))
+        in_section = [
+            plan
+            for plan in plans
+            if plan.origin != "base" and (plan.section is not None or (name, "averaged") in groups)
+        ]
+        names = [plan.name.removeprefix(f"{name}.") for plan in in_section[:_MOST_NAMES]]
+        reason = " and ".join(dict.fromkeys(map(_why_copied, in_section)))
         found.append(EntrySummary(name, action, len(group), sum(slot.size for slot in group), reason, names))
     return sorted(found, key=lambda summary: summary.action != "averaged")
 
 
 def _why_copied(plan: TensorPlan) -> str:
+    if plan.section is None:
+        return "attributes"
     if plan.rule is Rule.REQUIRE:
         return "quantized"
-    return "no weights, or excluded" if plan.in_origin.dtype in SUMMABLE else "integers"
+    return "excluded or no weights" if plan.in_origin.dtype in SUMMABLE else "integers"
 
 
 def bytes_to_write(outputs: list[Output]) -> int:

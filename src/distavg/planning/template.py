@@ -8,6 +8,7 @@ from typing import Any
 
 from distavg import frameworks
 from distavg.discovery.catalog import Schema
+from distavg.discovery.entries import is_module
 from distavg.discovery.sections import (
     Optimizer,
     Section,
@@ -77,7 +78,7 @@ class TemplateBuilder:
             wrapped = {name: unpack(section.values) for name, section in sections.items()}
             flat = wrapped if only is None else {only: edits.unwrapped(sections[only])}
             tree = unpack(self.reference.tree) if only is None else flat[only]
-            self._add_envelope(tree, structure.optimizers)
+            self._add_envelope(tree, structure)
             sizes = [_left_out(name, value) for name, value in left_out.items()]
         contents = Contents(
             form=self.reference.form if only is None else self.reference.form.of_section(only),
@@ -232,7 +233,7 @@ class TemplateBuilder:
         if len(self._plans) == before:
             self.notify(f"--base adds nothing: no tensor of {base.path} is missing from the inputs' model.")
 
-    def _add_envelope(self, tree: Any, optimizers: list[Optimizer]) -> None:
+    def _add_envelope(self, tree: Any, structure: Structure) -> None:
         """A tensor there that is tied to one of a section follows it, unless that one is cast."""
         others = [(path, tensor) for path, tensor in inert.tensors_in(tree) if tensor not in self._slots]
         if not others:
@@ -241,6 +242,8 @@ class TemplateBuilder:
         in_sections = {
             plan.in_origin: self._slots[first] for first, plan in self._plans.items() if plan.origin != "base"
         }
+        # A module's tensor that is neither a parameter nor a buffer is no part of its state.
+        modules = [name for name, section in structure.sections.items() if is_module(section.container)]
         unaveraged = []
         for path, tensor in others:
             slot = in_sections.get(tensor.stored)
@@ -249,8 +252,11 @@ class TemplateBuilder:
                 continue
             name = inert.dotted(path)
             self._add(tensor, TensorPlan.copied(name, tensor), is_castable=False)
-            is_optimizers = any(path[: len(optimizer.path)] == optimizer.path for optimizer in optimizers)
-            if rules.may_be_weight(path, tensor.stored) and not is_optimizers:
+            is_optimizers = any(
+                path[: len(optimizer.path)] == optimizer.path for optimizer in structure.optimizers
+            )
+            is_attribute = any(name.startswith(f"{module}.") or not module for module in modules)
+            if rules.may_be_weight(path, tensor.stored) and not (is_optimizers or is_attribute):
                 unaveraged.append(repr(name))
         if unaveraged:
             self.notify(

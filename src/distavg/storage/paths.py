@@ -5,7 +5,8 @@ import posixpath
 import re
 import zlib
 from collections.abc import Callable, Iterable, Sequence
-from typing import TypeVar
+from functools import cache, lru_cache
+from typing import Any, TypeVar
 
 from distavg.errors import redact
 
@@ -54,9 +55,12 @@ def _split(path: str) -> tuple[str, str, str]:
 
 
 def name(path: str) -> str:
+    if "://" not in path:
+        return path.rstrip("/").rpartition("/")[2]
     return posixpath.basename(_split(path)[1])
 
 
+@lru_cache(256)
 def parent(path: str) -> str:
     scheme, inner, tail = _split(path)
     return scheme + posixpath.dirname(inner) + tail
@@ -93,9 +97,15 @@ def draft_prefix(path: str) -> str:
 
 def in_natural_order(items: Iterable[T], key: Callable[[T], str] = str) -> list[T]:
     """`step_9` before `step_10`."""
-    from natsort import natsorted  # A job on a list of files does without it, and starts sooner.
+    listed = list(items)
+    return sorted(listed, key=lambda item: _natural_key()(key(item))) if len(listed) > 1 else listed
 
-    return natsorted(items, key=key)
+
+@cache
+def _natural_key() -> Callable[[str], Any]:
+    from natsort import natsort_keygen  # A job on a list of files does without it, and starts sooner.
+
+    return natsort_keygen()
 
 
 def below_common_folder(paths: Sequence[str]) -> tuple[str, list[str]]:

@@ -112,10 +112,13 @@ def _refuse_dangling_components(files: dict[str, File]) -> None:
 
 def _add_single_file(checkpoint: MembersCheckpoint, component: str, name: str) -> None:
     file = checkpoint.files[name]
-    is_needed = is_entry_file(posixpath.basename(name))
-    if not is_needed and not base.detect_file(file, WEIGHT_FORMATS) and _is_plain_data(checkpoint, name):
+    try:
+        single = base.read_file(file, WEIGHT_FORMATS, checkpoint.extents)
+    except FormatError:
+        is_meant = is_entry_file(posixpath.basename(name)) or base.detect_file(file, WEIGHT_FORMATS)
+        if is_meant or not _is_plain_data(checkpoint, name):
+            raise
         return
-    single = base.read_file(file, WEIGHT_FORMATS, checkpoint.extents)
     checkpoint.form.components[component] = Component({name: single.form})
     checkpoint.trees[component] = single.tree
 
