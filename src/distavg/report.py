@@ -7,6 +7,7 @@ from distavg.errors import redact
 
 # Reasons for passing a checkpoint over that more than one stage knows.
 NOT_CHOSEN = "not chosen"
+TWIN = "the same as"  # And a name.
 DANGLING = "a dangling link"
 # The one notice that nearly every training run gets.
 NO_OPTIMIZER = "Optimizer state was left out. To resume training from the average, pass --keep-optimizer."

@@ -103,20 +103,45 @@ def test_negative_scores_in_names(name):
     assert chosen("run", best=2, metric="reward") == names[1:3]
 
 
+def test_a_loss_with_negative_values_needs_a_mode():
+    for step, digit in enumerate((7, 2, 4), 1):
+        save({"w": t(step)}, f"run/model_{step}_val_loss=-0.{digit}.pt")
+    with pytest.raises(UsageError, match=r"negative values.*--mode"):
+        distavg.plan("run", best=1, metric="val_loss")
+    assert chosen("run", best=1, metric="val_loss", mode="max") == ["model_2_val_loss=-0.2.pt"]
+
+
 @pytest.mark.parametrize(
-    ("name", "metric", "why"),
+    ("name", "metric", "best"),
     [
-        ("model_{}_val_loss=-0.{}.pt", "val_loss", "negative values"),
-        ("step{}_reward-{}.5.pt", "reward", "minus sign"),
+        ("ep{k}_reward-{a}.5.pt", "reward", 2),
+        ("ep-{k}-reward-{a}.5.pt", "reward", 1),
+        ("ppo-ep{k}-reward-{a}.5.pt", "reward", "may or may not be a minus sign"),
+        ("epoch{k}_0.{a}acc_0.{b}loss.pt", "acc", 1),
+        ("ep{k}-val-loss0.{a}-train-loss0.{b}.pt", "val_loss", 2),
+        ("model_{k}_loss_0_{a}.pt", "loss", "no metric named"),
     ],
 )
-def test_a_direction_that_is_in_doubt_must_be_given(name, metric, why):
-    for step, digit in enumerate((7, 2, 4), 1):
-        save({"w": t(step)}, f"run/{name.format(step, digit)}")
-    with pytest.raises(UsageError, match=f"{why}.*--mode"):
-        distavg.plan("run", best=1, metric=metric)
-    best_mode = "max" if metric == "val_loss" else "min"
-    assert chosen("run", best=1, metric=metric, mode=best_mode) == [name.format(2, 2)]
+def test_scores_in_names_are_read_right_or_not_at_all(name, metric, best):
+    run = [
+        save({"w": t(k)}, "run/" + name.format(k=k, a=a, b=b))
+        for k, a, b in ((1, 7, 2), (2, 2, 3), (3, 4, 8))
+    ]
+    if isinstance(best, str):
+        with pytest.raises(InputError, match=best):
+            distavg.plan("run", best=1, metric=metric)
+    else:
+        assert distavg.plan("run", best=1, metric=metric).outputs[0].reference == run[best - 1]
+
+
+def test_a_callback_that_saves_between_validations_notes_the_score_of_other_weights():
+    for epoch in range(3):
+        checkpoint = lightning(epoch, {f"{epoch}-val_loss=0.{epoch}.ckpt": t(epoch)[0]})
+        (state,) = checkpoint["callbacks"].values()
+        checkpoint["callbacks"] = {"ModelCheckpoint{'monitor': 'val_loss', 'every_n_train_steps': 10}": state}
+        save(checkpoint, f"run/{epoch}-val_loss=0.{epoch}.ckpt")
+    lightning_log("run/metrics.csv", [5, 4])
+    assert chosen("run", best=1, metric="val_loss") == ["1-val_loss=0.1.ckpt"]
 
 
 @pytest.mark.parametrize("metric", ["val_loss", "bleu"])
@@ -152,10 +177,11 @@ def run(save_run):
         '"EPOCH", "val_loss"\n1, 0.5\n2, 0.25\n3, 0.75',
         '{"step": 100, "val_loss": 0.5}\n\n{"step": 200, "val_loss": 0.25}\n{"step": 300, "val_loss": 0.75}',
         '[{"epoch": 1, "val_loss": 0.5},\n{"epoch": 2, "val_loss": 0.25}, {"epoch": 3, "val_loss": 0.75}]',
+        '{"epoch": [1, 2, 3], "val_loss": [0.5, 0.25, 0.75]}',
         '{"step_1.pt": 0.5, "step_2.pt": 0.25, "step_3.pt": 0.75}',
         '{"step_1.pt": {"val_loss": 0.5}, "step_2.pt": {"val_loss": 0.25}, "step_3.pt": {"val_loss": 0.75}}',
     ],
-    ids=range(8),
+    ids=range(9),
 )
 def test_the_users_scores_win(run, text):
     plan = distavg.plan("run", best=2, metric="val_loss", scores=write("scores", text))
@@ -185,6 +211,8 @@ def test_scores_as_a_mapping_and_for_only_some(run):
         ('step,wer\n"1,000",1', "digits alone"),
         ("step,wer\n100,0,5", "line 2 has more cells"),
         ("step,wer\n99,1\n", "No row"),
+        ("checkpoint,wer\nother_run/step_1.pt,1\n", "No row"),
+        ('[{"step": [100], "wer": 1}]', "Give each one"),
         ("", "no rows"),
         ("[1, 2]", "must be objects"),
     ],

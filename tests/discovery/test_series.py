@@ -6,7 +6,7 @@ import shutil
 
 import pytest
 import torch
-from helpers import averaged, chosen, load, save, stepped, t, write
+from helpers import averaged, chosen, load, notices, save, stepped, t, write
 
 import distavg
 from distavg import InputError
@@ -63,6 +63,10 @@ def test_equal_weights_are_no_twins_at_other_steps_or_with_coefficients(save_run
         ("ema.pt", stepped(9, 250), False),
         ("critic.pt", {"model": {"w": t(1, 2)}, "step": 250}, False),
         ("pretrained/final.pt", stepped(9, 250), False),
+        ("pretrained.pt", stepped(9, 9000), False),
+        ("init.pt", stepped(9, 250), False),
+        ("bad-model-0.pt", stepped(9, 250), False),
+        ("final.pt", {"ema": {"a.w": t(9)}, "step": 250}, False),
     ],
 )
 def test_an_unnumbered_file_joins_only_if_its_own_step_shows_it_to_be_the_newest(name, checkpoint, joins):
@@ -97,6 +101,19 @@ def test_with_best_any_file_that_has_a_score_joins():
         },
         {f"epoch{epoch}_step{step}.pt": {} for epoch, step in ((1, 500), (1, 1000), (2, 500), (2, 1000))},
         {f"checkpoint_{epoch}_{step}.pt": {} for epoch, step in ((1, 500), (1, 1000), (2, 1500))},
+        {f"model_epoch{epoch}_batch{batch}.pt": {} for epoch in (1, 2) for batch in (100, 500)},
+        {
+            f"step_{step}.pt": {"step": step, "epoch": epoch}
+            for step, epoch in ((1, 2), (2, 3), (3, 0), (4, 1))
+        },
+        {f"step_{step}.pt": {"steps": 1000} for step in (9, 10, 11)},
+        {f"step_{step}.pt": {} for step in ("750k", "1M", "1.5M")},
+        {f"epoch_{epoch}.pt": {} for epoch in ("0.5", "1.0", "1.5", "10.0")},
+        {f"epoch_{epoch}.pt": {} for epoch in (-1, 0, 1)},
+        {f"model.{epoch}.{loss}.pt": {} for epoch, loss in (("08", "0.50"), ("09", "0.70"), ("10", "0.20"))},
+        {f"model_{accuracy}_{k}.pt": {} for k, accuracy in enumerate((71, 85, 83, 80))},
+        {f"epoch_{name}.pt": {} for name in ("1", "2", "3_best", "4", "5_best")},
+        {f"resnet_avg_{k}.pt": {} for k in (9, 10, 11)},
         {f"resnet_100epochs_{k}.pt": {} for k in (8, 9, 10)},
         {f"ckpt_{step}_{code}.pt": {} for step, code in ((9, "f3a91c"), (10, "0b77de"), (11, "9c1ea2"))},
         {f"2026-12-{day}_23-59.pt": {} for day in (29, 30, 31)},
@@ -149,11 +166,36 @@ def test_where_the_order_matters_it_must_be_known(save_run, options):
     assert [each.path for each in distavg.plan(["b", "a"]).outputs[0].checkpoints] == [b[0], a[0], b[1], a[1]]
 
 
-def test_names_with_only_scores_give_no_order():
-    for loss in (0.5, 0.4, 0.3):
-        save({"w": t(loss)}, f"run/model_val_loss={loss}.pt")
-    with pytest.raises(InputError, match="nothing gives the steps"):
+@pytest.mark.parametrize(
+    ("names", "message"),
+    [
+        (["model_val_loss=0.5", "model_val_loss=0.4"], "nothing gives the steps"),
+        (["model_31-01-2024", "model_01-02-2024"], "nothing gives the steps"),
+        (["bs32_step200", "bs32_step400", "bs64_step150", "bs64_step300"], "2 series"),
+        (["vit_100ep/model", "vit_300ep/model"], "2 runs"),
+    ],
+)
+def test_names_that_give_no_order(names, message):
+    for k, name in enumerate(names):
+        save({"w": t(k)}, f"run/{name}.pt")
+    with pytest.raises(InputError, match=message):
         distavg.plan("run", last=2)
+
+
+def test_the_final_file_of_another_model_stays_out():
+    for name, step in (
+        ("generator_1", 1),
+        ("generator_2", 2),
+        ("discriminator_final", 3),
+        ("generator_final", 3),
+    ):
+        save(stepped(len(name) + step, step), f"run/{name}.pt")
+    assert chosen("run", last=2) == ["generator_2.pt", "generator_final.pt"]
+
+
+def test_several_series_from_a_shell_are_named(save_run):
+    run = save_run([stepped(1), stepped(2)]) + save_run([stepped(3), stepped(4)], "run/step_{}-EMA.pt")
+    assert "2 steps have several checkpoints each" in notices(distavg.plan(run))
 
 
 @pytest.mark.parametrize("place", ["lightning_logs/version_0/checkpoints", "runs/train/weights", "a/b/c/d"])

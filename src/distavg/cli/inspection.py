@@ -7,7 +7,7 @@ from collections.abc import Iterator
 
 from distavg.cli import render
 from distavg.cli.terminal import table
-from distavg.errors import listing, printable
+from distavg.errors import Advice, listing, printable
 from distavg.frameworks import conventions
 from distavg.storage import paths
 from distavg.workflows.inspection import Inspection
@@ -46,7 +46,7 @@ def _lines(found: Inspection, width: int) -> Iterator[str]:
     if found.optimizers:
         yield f"  optimizer state: {listing(found.optimizers)}"
     if record := found.record:
-        yield f"An average by distavg (options: {record.get('options') or 'the defaults'}):"
+        yield f"An average by distavg ({_as_typed(record.get('options')) or 'with the defaults'}):"
         recorded = [each for each in record.get("checkpoints", ()) if isinstance(each, dict)]
         columns = ("path", "step", "coefficient")
         yield from table([columns, *([each.get(column) for column in columns] for each in recorded)])
@@ -57,6 +57,12 @@ def _lines(found: Inspection, width: int) -> Iterator[str]:
             yield f"Differs: {name}: {'; '.join(row.differences)}"
     yield from render.passed_over(found.passed_over, render.MOST_ROWS, folder)
     yield from render.notices(found.notices)
+
+
+def _as_typed(options: object) -> str:
+    pairs = options.items() if isinstance(options, dict) else ()
+    texts = {name: ",".join(map(str, value)) if isinstance(value, list) else value for name, value in pairs}
+    return str(Advice((), texts))
 
 
 def _checkpoints(found: Inspection, names: list[str], width: int) -> Iterator[str]:

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from distavg.cli.terminal import size, table
 from distavg.errors import counted, listing
-from distavg.report import NOT_CHOSEN, EntrySummary, Output, PassedOver, Plan, Report
+from distavg.report import NOT_CHOSEN, TWIN, EntrySummary, Output, PassedOver, Plan, Report
 from distavg.storage import paths
 
 MOST_ROWS = 12
@@ -67,8 +67,10 @@ def _names(entry: EntrySummary) -> str:
 
 def passed_over(others: list[PassedOver], most: int, folder: str = "") -> Iterator[str]:
     by_reason: dict[str, list[str]] = {}
+    has_many_twins = len({other.reason for other in others if other.reason.startswith(TWIN)}) > 3
     for other in others:
-        by_reason.setdefault(other.reason, []).append(other.path.removeprefix(folder and folder + "/"))
+        reason = f"{TWIN} another" if has_many_twins and other.reason.startswith(TWIN) else other.reason
+        by_reason.setdefault(reason, []).append(other.path.removeprefix(folder and folder + "/"))
     for reason, names in by_reason.items():
         yield f"Passed over ({reason}): {listing(names, most)}"
 
@@ -100,8 +102,7 @@ def report(report: Report) -> Iterator[str]:
             yield from rows
     if written:
         yield from _entries(written[-1])
-    folder, _ = paths.below_common_folder([chosen.path for chosen in report.outputs[-1].checkpoints])
-    yield from passed_over([other for other in report.passed_over if other.reason != NOT_CHOSEN], 3, folder)
+    yield from passed_over([other for other in report.passed_over if other.reason != NOT_CHOSEN], 3)
     yield from notices(report.notices)
     if written:
         yield _speed(report)

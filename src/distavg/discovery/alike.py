@@ -1,12 +1,12 @@
 """What numbers in names mean once the names are seen together."""
 
 from collections.abc import Callable, Hashable, Iterable, Sequence
+from itertools import pairwise
 from typing import TypeVar
 
 from distavg.discovery.candidates import Candidate
 from distavg.discovery.names import DASH, Name, Role
 from distavg.frameworks import conventions
-from distavg.frameworks.base import TrainingInfo
 
 T = TypeVar("T")
 K = TypeVar("K", bound=Hashable)
@@ -27,26 +27,45 @@ def likeness(name: Name) -> tuple[str, str]:
 def interpret_numbers(candidates: Sequence[Candidate]) -> None:
     """A bare number serves as the step and as the epoch, unless the checkpoints show which it is."""
     for group in grouped(candidates, lambda candidate: likeness(candidate.name)).values():
-        if len(group) < 2 or Role.BARE not in group[0].name.pattern.roles:
+        if len(group) < 2:
+            continue
+        _mend_positions(group)
+        if Role.BARE not in group[0].name.pattern.roles:
             continue
         bare = [candidate.name.integers(Role.BARE) for candidate in group]
         if len({candidate.name.position for candidate in group}) > 1 or len(set(map(len, bare))) > 1:
             continue
         is_dated = len({candidate.name.time for candidate in group}) > 1
-        if not is_dated and (numbers := _counting_column(bare)):
-            _assign(group, numbers)
-        elif len(set(bare)) > 1 and not _is_grid(bare):
+        columns = [] if is_dated else _counting_columns(bare)
+        if len(columns) == 1:
+            _assign(group, columns[0])
+        elif not columns and len(set(bare)) > 1 and not _is_grid(bare):
             for candidate, own in zip(group, bare, strict=True):
                 candidate.info.time += own
 
 
-def _counting_column(rows: list[tuple[int, ...]]) -> tuple[int, ...]:
-    """The first that tells the names apart and rises with them."""
+def _mend_positions(group: list[Candidate]) -> None:
+    named = [candidate.name.position[0] for candidate in group]
+    if len({candidate.info.step for candidate in group}) == 1 and len(set(named) - {None}) == len(group):
+        for candidate, step in zip(group, named, strict=True):  # What all state alike is a setting.
+            candidate.info.step = step
+    keys = group[0].name.pattern.keys
+    column = next((index for index, key in enumerate(keys) if key in conventions.EPOCH_WORDS), None)
+    if column is not None and any(c.name.pattern.roles[column] is Role.OTHER for c in group):
+        for candidate in group:  # Fractions of epochs give an order, and no epoch.
+            candidate.info.time = (float(candidate.name.numbers[column].lstrip(DASH)),)
+            candidate.info.epoch = candidate.info.epoch if candidate.states_position else None
+
+
+def _counting_columns(rows: list[tuple[int, ...]]) -> list[tuple[int, ...]]:
+    """Those that may be the step, if they give different orders. Even gaps settle that."""
     distinct = sorted(set(rows))
-    for index, column in enumerate(zip(*distinct, strict=True)):
-        if len(column) > 1 and list(column) == sorted(set(column)):
-            return tuple(row[index] for row in rows)
-    return ()
+    columns = dict(enumerate(zip(*distinct, strict=True)))
+    unique = {index: column for index, column in columns.items() if len(set(column)) == len(column) > 1}
+    rising = [index for index, column in unique.items() if list(column) == sorted(column)]
+    possible = rising[:1] + [index for index in unique if rising and index not in rising]
+    even = [index for index in possible if len({b - a for a, b in pairwise(sorted(unique[index]))}) == 1]
+    return [tuple(row[index] for row in rows) for index in even[:1] or possible]
 
 
 def _is_grid(rows: list[tuple[int, ...]]) -> bool:
@@ -78,7 +97,7 @@ def _assign(group: list[Candidate], numbers: tuple[int, ...]) -> None:
 
 
 def scores_in_names(candidates: Sequence[Candidate]) -> None:
-    """They are the weakest evidence. In `reward-52.3`, the hyphen is a sign if a name like it has none."""
+    """They are the weakest evidence."""
     written = {candidate: candidate.name.written_scores() for candidate in candidates}
     undashed = {
         (likeness(candidate.name), metric)
@@ -89,14 +108,21 @@ def scores_in_names(candidates: Sequence[Candidate]) -> None:
     for candidate, scores in written.items():
         info = candidate.info
         for metric, text in scores.items():
-            if metric not in info.scores:
-                is_signed = (likeness(candidate.name), metric) in undashed
-                info.scores[metric] = float(text.replace(DASH, "-" if is_signed else ""))
-                if text[0] == DASH and not is_signed:
-                    _doubt_sign(info, metric, candidate.name)
+            if metric in info.scores or metric.endswith(tuple(info.stale)):
+                continue
+            sign = (
+                "-" if (likeness(candidate.name), metric) in undashed else _hyphen_in(candidate.name, metric)
+            )
+            if sign is None:
+                info.doubts[metric] = "the hyphen before it in the name may or may not be a minus sign"
+            else:
+                info.scores[metric] = float(text.replace(DASH, sign))
 
 
-def _doubt_sign(info: TrainingInfo, metric: str, name: Name) -> None:
-    may_be_negative = not conventions.OFTEN_NEGATIVE.isdisjoint(conventions.words(metric))
-    if may_be_negative and "-" not in name.pattern.text:
-        info.modes[metric] = ""
+def _hyphen_in(name: Name, metric: str) -> str | None:
+    """The sign in `reward-52.3`, by how the name sets its other numbers off. None if that leaves a doubt."""
+    text = name.pattern.text
+    if conventions.OFTEN_NEGATIVE.isdisjoint(conventions.words(metric)) or "-\0" in text:
+        return ""
+    are_others_glued = len(name.numbers) > 1 and "-" not in text and "_\0" not in text
+    return "-" if are_others_glued else None

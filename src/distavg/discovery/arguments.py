@@ -33,7 +33,12 @@ def whole_folder(given: Sequence[str]) -> File | None:
         name.endswith((".txt", ".lst", ".list")) for name in others
     )
     has_side_files = any(frameworks.SIDE_FILE.fullmatch(name) or not name[-1].isdigit() for name in others)
-    return folder if has_side_files and not are_lists else None
+    subfolders = [name for name, file in children.items() if file.is_folder]
+    rest = [
+        name for name in subfolders if not (names.is_step_folder(name) or names.parse(name).pattern.is_alias)
+    ]
+    has_side_folders = bool(rest) and sum(map(names.is_step_folder, subfolders)) > 1
+    return folder if has_side_folders or (has_side_files and not are_lists) else None
 
 
 def _is_named_as_checkpoint(path: str) -> bool:
@@ -111,7 +116,9 @@ def _checkpoint_folder(folder: str) -> str:
     is_member = own.pattern.label and set(own.pattern.roles) <= {names.Role.PIECE}
     is_step = names.is_step_folder(paths.name(paths.parent(folder)))
     return (
-        paths.parent(folder) if is_step or (is_member and names.Role.BARE in above.pattern.roles) else folder
+        paths.parent(folder)
+        if is_step or (is_member and (above.has_position or above.texts(names.Role.BARE)))
+        else folder
     )
 
 

@@ -23,8 +23,14 @@ class Candidate:
     problem: InputError | None = None  # It is raised only if the checkpoint is chosen.
     weight: float | None = None  # A coefficient that the user gave.
     run: str = ""  # The folder that was searched for it, or else the one that its series would lie in.
+    twins: list[File] = field(default_factory=list)  # Those that it stands for.
     given_scores: dict[str, float] = field(default_factory=dict)  # They win over those in `info`.
     given_doubts: dict[str, str] = field(default_factory=dict)
+
+    @property
+    def is_numbered(self) -> bool:
+        """Whether its name could be the first of a series, unlike `resnet50.pt`."""
+        return self.name.has_position or (bool(self.name.numbers) and not self.name.pattern.label)
 
     @property
     def moment(self) -> tuple[str, int] | None:
@@ -32,6 +38,9 @@ class Candidate:
         if self.info.step is not None:
             return "step", self.info.step
         return None if self.info.epoch is None else ("epoch", self.info.epoch)
+
+
+Series = list[Candidate]
 
 
 @dataclass

@@ -1,5 +1,6 @@
 """`--scores`: the user's own, by checkpoint, step or epoch."""
 
+import posixpath
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -53,6 +54,8 @@ class GivenScores:
         keys = {
             name.lower(): cell for name, cell in row.items() if name.lower() in _KEYS and cell is not None
         }
+        if any(map(inert.is_container, keys.values())):
+            raise InputError(f"{self._source} has a row for {keys}. Give each one checkpoint, step or epoch.")
         for unit in ("step", "epoch"):
             if isinstance(text := keys.get(unit), str):
                 if _THOUSANDS.fullmatch(text):
@@ -68,11 +71,13 @@ class GivenScores:
                 by_ending.setdefault(ending, []).append(candidate)
         by_step = grouped(candidates, lambda candidate: candidate.info.step)
         by_epoch = grouped(candidates, lambda candidate: candidate.info.epoch)
-        has_steps = any(step is not None for step in by_step)
+        has_steps = any(c.info.step is not None and not c.info.is_guess for c in candidates)
         for number, (keys, cells) in enumerate(self._entries):
             if "checkpoint" in keys:
                 named = self._named(str(keys["checkpoint"]), by_ending)
-            elif keys.get("step") is not None and (has_steps or keys.get("epoch") is None):
+            elif keys.get("step") is not None and (
+                has_steps or keys.get("epoch") not in by_epoch.keys() - {None}
+            ):
                 named = by_step.get(keys["step"], [])
             else:
                 named = [] if keys.get("epoch") is None else by_epoch.get(keys["epoch"], [])
@@ -88,7 +93,8 @@ class GivenScores:
         if is_elsewhere := storage.look(path) is not None and "/" in path:
             tried = [wholes[0], storage.identity(path)]
         else:
-            tried = [*wholes, *_tails(path)]
+            tails = _tails(posixpath.normpath(path))
+            tried = [*wholes, *(tails[:-1] or tails)]  # A path's name alone could be another run's too.
         for ending in tried:
             if found := by_ending.get(ending) or (not is_elsewhere and by_ending.get(ending.lower())):
                 return found

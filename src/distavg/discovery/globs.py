@@ -1,4 +1,4 @@
-"""A glob that matches some files and no others, for advice."""
+"""What to type for one series of several."""
 
 import fnmatch
 import glob
@@ -6,12 +6,30 @@ import os
 import re
 from collections.abc import Iterator, Sequence
 
+from distavg.discovery.candidates import Candidate, Series
+from distavg.errors import Advice
 from distavg.storage import paths
 
 _NUMBER = re.compile(r"((?<=[=_])-?\d+\.\d+|\d+)")
 
 
-def matching(wanted: Sequence[str], others: Sequence[str]) -> str | None:
+def advice_for(series: Series, everything: Sequence[Candidate]) -> Advice:
+    """The inputs that give this series: a glob, if possible with its `last` and `best`, or else its files."""
+    pattern = series[0].name.pattern
+    aliases = [
+        other
+        for other in everything
+        if other.name.pattern.is_alias
+        and (other.name.pattern.label, other.name.pattern.suffix) == (pattern.label, pattern.suffix)
+    ]
+    for wanted in (dict.fromkeys(series + aliases), dict.fromkeys(series)):
+        others = [other.file.path for other in everything if other not in wanted]
+        if found := _matching([candidate.file.path for candidate in wanted], others):
+            return Advice.give(found)
+    return Advice.give(*(candidate.file.path for candidate in series))
+
+
+def _matching(wanted: Sequence[str], others: Sequence[str]) -> str | None:
     """None, if none of the usual shapes tells them apart."""
     folder, names = paths.below_common_folder([*wanted, *others])
     ours, theirs = names[: len(wanted)], names[len(wanted) :]

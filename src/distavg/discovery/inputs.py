@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 from distavg import frameworks, limits, storage
-from distavg.discovery import alike, list_files, logs, runs, search, series
+from distavg.discovery import alike, list_files, logs, runs, screening, search
 from distavg.discovery.arguments import (
     refuse_members,
     refuse_missing,
@@ -147,7 +147,7 @@ class _Gatherer:
             for file in matches
             if self._is_checkpoint(file) and not frameworks.SIDE_FILE.fullmatch(paths.name(file.path))
         ]
-        candidates = series.checkpoints_among(self._read(files), self._found)
+        candidates = screening.checkpoints_among(self._read(files), self._found)
         found = [self._run_in(file, file.path) for file in matches if not self._is_checkpoint(file)]
         found = [run for run in found if run.candidates]
         if found and not candidates:
@@ -167,7 +167,7 @@ class _Gatherer:
             candidates = self._read(place.files, in_order=True)
             for candidate in candidates:
                 candidate.run = folder.path
-            run.places.append((place, series.checkpoints_among(candidates, self._found)))
+            run.places.append((place, screening.checkpoints_among(candidates, self._found)))
         return run
 
     def _read(self, files: list[File], in_order: bool = False) -> list[Candidate]:

@@ -14,14 +14,17 @@ from distavg.storage import File, paths
 _TOKEN = re.compile(
     r"(?P<time>20[1-3]\d(?:(?P<dash>[-_.])[01]\d(?P=dash)[0-3]\d(?:[-_t+ ]\d\d[-_:.h]?\d\d(?:[-_:.m]?\d\d)?)?"
     r"|[01]\d[0-3]\d[-_t]?[0-2]\d[0-5]\d(?:[0-5]\d)?))(?!\d)"
-    r"|(?P<hash>(?<![a-z\d])(?=\d*[a-f])(?=[a-f]*\d)(?!(?:e|ba)\d+(?![a-z\d]))[a-f\d]{6,}(?![a-z\d]))"
+    # A hash, or a date whose day and month cannot be told apart.
+    r"|(?P<hash>\d\d[-_.]\d\d[-_.]20[1-3]\d(?!\d)|(?<![a-z\d])(?=\d*[a-f])(?=[a-f]*\d)(?!(?:e|ba)\d+(?![a-z\d]))[a-f\d]{6,}(?![a-z\d]))"
     # The digits of a metric's name, as in top1 or rouge2=0.4, stay text.
     r"|(?P<text>(?:top|(?<![a-z])f|@)\d\d?(?![\d.]\d)|(?<=[a-z])\d+(?==)|(?:acc|ap|rouge|bleu)\d+(?=[-_]-?\d))"
-    r"|(?P<decimal>-?(?:\d+\.\d+(?:e[-+]?\d+)?|\d+e[-+]\d+|(?<==)nan|(?<=[=-])inf(?![a-z])))"
-    r"|(?P<integer>(?:(?<=[=_-])-)?\d+(?:k(?![a-z]))?)",
+    r"|(?P<multiple>\d+(?:\.\d+)?[km](?![a-z]))"
+    r"|(?P<decimal>-?(?:\d+\.\d+(?!\.?\d)(?:e[-+]?\d+)?|\d+e[-+]\d+|(?<==)nan|(?<=[=-])inf(?![a-z])))"
+    r"|(?P<integer>(?:(?<=[=_-])-)?\d+)",
     re.IGNORECASE,
 )
 _TWO_NUMBERS = re.compile(r"(\d+)\.(\d+)")
+_LENGTH_OF_RUN = re.compile(r"epochs|\d[-_]?ep(och)?(?![-_=]?\d|[a-z])", re.IGNORECASE)  # As in vit_300ep.
 _MARK = "\0"
 DASH = "~"
 
@@ -75,9 +78,10 @@ class Name:
 
 
 def _integer(text: str) -> int:
-    return int(
-        text if text.isdecimal() else text.lstrip(f"-{DASH}").lower().replace("k", "000").partition(".")[0]
-    )
+    """Of negative numbers, only -1 counts anything: the state before training."""
+    if text.isdecimal() or text == "-1":
+        return int(text)
+    return round(float(text.lstrip(f"-{DASH}").lower().replace("k", "e3").replace("m", "e6")))
 
 
 @lru_cache(8192)
@@ -115,6 +119,8 @@ def _pattern(marked: str, suffix: str) -> Pattern:
     for index, kind in enumerate(kinds):
         is_last = index + 1 == len(kinds)
         role, key = _role(kind, texts[index], texts[index + 1], is_last)
+        if key == "batch" and Role.EPOCH in roles and role is Role.BARE:
+            role = Role.STEP  # Within that epoch. By itself, it may be the batch size.
         roles.append(role)
         keys.append(key)
     words = [word for text in texts for word in conventions.words(text)]
@@ -132,15 +138,30 @@ def _role(kind: str, before: str, after: str, is_last: bool) -> tuple[Role, str]
     for counted in (word, _singular(unit[1].lower()) if unit else ""):
         if counted in conventions.STEP_WORDS or counted in conventions.EPOCH_WORDS:
             role = Role.STEP if counted in conventions.STEP_WORDS else Role.EPOCH
-            return role if kind in "iw" else Role.OTHER, word
+            return role if kind in "imw" else Role.OTHER, counted
     if word in conventions.RUN_WORDS:
         return Role.RUN, word
     if word in conventions.PIECE_WORDS:
         return Role.PIECE, word
+    if (
+        kind in "dw"
+        and (glued := re.match(r"[A-Za-z]+", after))
+        and glued[0].lower() in conventions.METRIC_WORDS
+    ):
+        return Role.SCORE, glued[0]  # As in 0.93acc.
     if before.endswith("=") or kind in "dw" or word in conventions.METRIC_WORDS:
-        key = without_plain_words(re.split(r"[- ]", before.rstrip("-_= "))[-1])
-        return Role.SCORE if key and not conventions.NO_SCORE.fullmatch(key) else Role.OTHER, key
+        key = _metric_before(before)
+        is_cut = kind == "i" and not is_last and after in ("_", "p", ",")  # 0_93 is no 0.
+        is_score = key and kind != "m" and not is_cut and not conventions.NO_SCORE.fullmatch(key)
+        return Role.SCORE if is_score else Role.OTHER, key
     return Role.OTHER if word == "of" else Role.BARE, word
+
+
+def _metric_before(text: str) -> str:
+    *earlier, last = re.split(r"[- ]", text.rstrip("-_= "))
+    phase = earlier[-1].rpartition("_")[2] if earlier else ""
+    has_phase = phase.lower() in (*conventions.VALIDATION_WORDS, "train", "test")
+    return f"{phase}-{last}" if has_phase else without_plain_words(last)
 
 
 def _singular(word: str) -> str:
@@ -193,7 +214,7 @@ def is_step_folder(name: str) -> bool:
     parsed = parse(name)
     pattern = parsed.pattern
     if parsed.has_position:
-        return not (pattern.label and "epochs" in name.lower())  # That is how long a run is.
+        return not (pattern.label and _LENGTH_OF_RUN.search(name))
     numbered = (key for key, role in zip(pattern.keys, pattern.roles, strict=True) if role is Role.BARE)
     is_dated = Role.TIME in pattern.roles and conventions.words(name)[:1] in (["ckpt"], ["checkpoint"])
     return is_dated or not conventions.SNAPSHOT_WORDS.isdisjoint(numbered)

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from distavg.discovery import names, series
+from distavg.discovery import globs, names
 from distavg.discovery.alike import grouped, likeness
 from distavg.discovery.candidates import Candidate, Found
 from distavg.discovery.search import Place
@@ -45,7 +45,7 @@ def the_run(places: Places, given: str, found: Found) -> Run:
 def _has_series(place: Place, candidates: list[Candidate], or_begun: bool = False) -> bool:
     """Names such as `best_3.pt` or `best/` make a series only where there is no other."""
     if or_begun:
-        return any(series.is_numbered(candidate) for candidate in candidates)
+        return any(candidate.is_numbered for candidate in candidates)
     is_for_aliases = bool(place.parts) and names.is_alias_folder(place.parts[-1])
     numbered = [c for c in candidates if c.name.numbers and not c.name.pattern.is_alias]
     groups = grouped(numbered, lambda candidate: likeness(candidate.name)).values()
@@ -83,7 +83,7 @@ def _is_rival(pair: tuple[Place, list[Candidate]], runs: Places) -> bool:
     if any(_is_part_of(place, run) for run, _ in runs):
         return False
     is_parallel = any(_are_parallel(place, run) for run, _ in runs)
-    return is_parallel or any(series.is_numbered(c) or c.name.pattern.is_alias for c in candidates)
+    return is_parallel or any(c.is_numbered or c.name.pattern.is_alias for c in candidates)
 
 
 def _parting(place: Place, home: Place) -> tuple[tuple[str, ...], tuple[str, ...]]:
@@ -112,7 +112,7 @@ def _several_runs(runs: Places, given: str) -> InputError:
     is_nested = any(place.is_inside(other) for place, _ in runs for other, _ in runs)
     if is_nested or any(_has_series(place, candidates, or_begun=True) for place, candidates in runs):
         each = [
-            series.advice_for(candidates, candidates) if is_nested else Advice.give(place.folder.path)
+            globs.advice_for(candidates, candidates) if is_nested else Advice.give(place.folder.path)
             for place, candidates in runs
         ]
         return InputError(

@@ -9,7 +9,7 @@ from typing import Any
 
 from distavg import storage
 from distavg.errors import FormatError
-from distavg.formats import footprint
+from distavg.formats import footprint, inert
 from distavg.frameworks.base import Row
 from distavg.storage import File
 
@@ -49,8 +49,13 @@ def _json_rows(text: str, file: File, is_growing: bool) -> Iterator[Row]:
 
 
 def _rows_in(value: Any) -> list[Row]:
-    """A list of rows, also as the one list in an object. Any other object is a row."""
+    """A list of rows, also as the one list in an object, or an object of columns. Any other is a row."""
     if isinstance(value, dict):
+        columns = list(value.values())
+        if columns and all(
+            isinstance(column, list) and not any(map(inert.is_container, column)) for column in columns
+        ):
+            return [dict(zip(value, row, strict=True)) for row in zip(*columns, strict=True)]
         lists = [
             inner
             for inner in value.values()

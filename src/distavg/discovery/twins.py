@@ -8,11 +8,12 @@ from distavg.discovery.alike import grouped
 from distavg.discovery.candidates import Candidate, Found
 from distavg.discovery.catalog import Catalog, Index
 from distavg.discovery.sections import main_section
-from distavg.errors import InputError
+from distavg.errors import InputError, redact
 from distavg.formats.blocks import Stored, span
 from distavg.formats.checkpoint import Extents
 from distavg.formats.dtypes import SIZES
-from distavg.storage import paths
+from distavg.report import TWIN
+from distavg.storage import File, paths
 
 _FIRST_BYTES, _CHUNK_BYTES = 4 << 10, 4 << 20
 
@@ -75,7 +76,7 @@ class Twins:
 
     def _have_equal_weights(self, one: Candidate, other: Candidate) -> bool:
         """In the sections that both have. Only what the headers leave open is read."""
-        if one.file.fingerprint and one.file[1:] == other.file[1:]:  # One file.
+        if are_one_file(one.file, other.file):
             return True
         try:
             ours, theirs = self._catalog.index(one.file), self._catalog.index(other.file)
@@ -97,8 +98,15 @@ class Twins:
         return True
 
 
+def are_one_file(one: File, other: File) -> bool:
+    """From their listings alone."""
+    return bool(one.fingerprint) and one._replace(path=other.path) == other
+
+
 def merge(twin: Candidate, original: Candidate, found: Found) -> None:
-    found.pass_over(twin.file, f"the same as {paths.name(original.file.path)}")
+    _, (name, _) = paths.below_common_folder([original.file.path, twin.file.path])
+    found.pass_over(twin.file, f"{TWIN} {redact(name)}")
+    original.twins += [twin.file, *twin.twins]
     info, more = original.info, twin.info
     info.scores, info.modes = more.scores | info.scores, more.modes | info.modes
     original.given_scores = twin.given_scores | original.given_scores

@@ -41,8 +41,9 @@ class TrainingInfo:
     time: tuple[float, ...] = ()  # Numbers that rise through the run, and count neither.
     is_guess: bool = False  # Whether a bare number in its name stands in for the step or the epoch.
     scores: dict[str, float] = field(default_factory=dict)
-    modes: dict[str, str] = field(default_factory=dict)  # "min" or "max" as recorded, or "" if in doubt.
+    modes: dict[str, str] = field(default_factory=dict)  # "min" or "max" as the run recorded.
     doubts: dict[str, str] = field(default_factory=dict)  # Scores that cannot be known, and why.
+    stale: set[str] = field(default_factory=set)  # Metrics whose value in its name is of earlier weights.
     prefix: str = ""  # What its framework's users leave off the name of a validation score.
     logs: list[LogRows] = field(default_factory=list)
     notices: list[str] = field(default_factory=list)  # About side files that could not be used.

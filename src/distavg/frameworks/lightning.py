@@ -4,10 +4,12 @@ import posixpath
 import re
 from typing import Any
 
+from distavg.frameworks import conventions
 from distavg.frameworks.base import Evidence, Framework, LogRows, TrainingInfo
 
 LOG = "metrics.csv"
 _MODE = re.compile(r"'mode': '(min|max)'")  # In the key of a callback's state.
+_BETWEEN_VALIDATIONS = re.compile(r"'every_n_train_steps': [1-9]|'train_time_interval': (?!None)")
 
 
 def _describe(evidence: Evidence, info: TrainingInfo) -> None:
@@ -16,7 +18,10 @@ def _describe(evidence: Evidence, info: TrainingInfo) -> None:
         return
     for key, state in evidence.mapping(envelope, "callbacks").items():
         if isinstance(state, dict) and "best_model_path" in state and isinstance(state.get("monitor"), str):
-            if (score := evidence.number(_own_score(state, evidence, info))) is not None:
+            is_validated = not conventions.VALIDATION_WORDS.isdisjoint(conventions.words(state["monitor"]))
+            if is_validated and _BETWEEN_VALIDATIONS.search(str(key)):  # It notes the latest validation's.
+                info.stale.add(state["monitor"])
+            elif (score := evidence.number(_own_score(state, evidence, info))) is not None:
                 info.scores[state["monitor"]] = score
             if mode := _MODE.search(str(key)):
                 info.modes[state["monitor"]] = mode[1]

@@ -79,6 +79,11 @@ class Matcher:
             pairs = self._bare_with_main(wanted, other)
             if _is_bare(ours):
                 return dict(pairs)
+        for own, their in pairs.items() if len(ours) == len(theirs) == 1 else ():
+            if own and their and own.rpartition(".")[2] != their.rpartition(".")[2]:
+                self.notify(
+                    f"{other.path} has one section, {their}, which is averaged with the reference's {own}."
+                )
         names = {name: pairs.get(name) for name in wanted}
         if all(match is None for match in names.values()) and (self.missing != "error" or not pairs):
             raise MismatchError(

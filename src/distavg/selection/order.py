@@ -5,7 +5,7 @@ from itertools import pairwise
 from typing import Any
 
 from distavg import storage
-from distavg.discovery import names, series
+from distavg.discovery import globs, names
 from distavg.discovery.alike import grouped, likeness
 from distavg.discovery.candidates import Candidate
 from distavg.errors import Advice, InputError, listing
@@ -71,6 +71,9 @@ def _restart_in_each_epoch(candidates: list[Candidate]) -> bool:
     """Whether one series has steps that do not rise with its epochs."""
     if len({(candidate.run, candidate.name.pattern.label) for candidate in candidates}) > 1:
         return False
+    steps_repeat = len({candidate.info.step for candidate in candidates}) < len(candidates)
+    if not steps_repeat and any(candidate.name.position[1] is None for candidate in candidates):
+        return False  # Rather, a resumed run has begun to count its epochs anew.
     pairs = sorted((candidate.info.epoch or 0, candidate.info.step or 0) for candidate in candidates)
     return any(a[0] < b[0] and a[1] >= b[1] for a, b in pairwise(pairs))
 
@@ -81,6 +84,11 @@ def require_known(candidates: list[Candidate], options: Options, needed_by: str)
     unit, positions = _positions(candidates)
     unplaced = [candidate for candidate in candidates if candidate not in positions]
     which = listing(candidate.file.path for candidate in unplaced)
+    averages = [c for c in candidates if c.is_average or names.is_named_as_average(paths.name(c.file.path))]
+    if 0 < len(averages) < len(candidates) and positions and len(set(positions.values())) < len(candidates):
+        rest = Advice.give(*(candidate.file.path for candidate in candidates if candidate not in averages))
+        why = f"{listing(c.file.path for c in averages)} is an earlier average. Leave it out"
+        raise _unknown_order(needed_by, why, [rest])
     if positions and unplaced:
         rest = Advice.give(*(candidate.file.path for candidate in positions))
         why = f"the {unit} of {which} is unknown, unlike the others'. Leave that out"
@@ -101,6 +109,20 @@ def require_known(candidates: list[Candidate], options: Options, needed_by: str)
             why = f"{first.file.path} and {equals[0].file.path} differ, and have the same {unit}. "
             why += f"Give one run ({listing(map(str, each))})" if each else "List those of one run"
             raise first.problem or _unknown_order(needed_by, why, each)
+
+
+def repeated_steps(chosen: list[Candidate]) -> list[str]:
+    """A notice, if files of one folder are several series. A shell's `*` gives them as if they were meant."""
+    groups = grouped(
+        (c for c in chosen if c.moment and c.weight is None), lambda c: (c.run, c.moment)
+    ).values()
+    repeated = [group for group in groups if len(group) > 1]
+    if len(repeated) < 2:
+        return []
+    example = listing(candidate.file.path for candidate in repeated[0])
+    return [
+        f"{len(repeated):,} steps have several checkpoints each, as {example}. All are averaged together."
+    ]
 
 
 def _unknown_order(needed_by: str, why: str, advice: list[Advice]) -> InputError:
@@ -126,7 +148,7 @@ def _each_run(candidates: list[Candidate], positions: Positions) -> list[Advice]
     runs = grouped(candidates, lambda candidate: (candidate.run, candidate.name.pattern.label)).values()
     if any(len({positions[candidate] for candidate in run}) < len(run) or len(run) < 2 for run in runs):
         return []
-    return [series.advice_for(run, candidates) for run in runs]
+    return [globs.advice_for(run, candidates) for run in runs]
 
 
 def _mtime(candidate: Candidate) -> float:

@@ -63,12 +63,10 @@ def _direction(metric: str, scores: dict[Candidate, float]) -> str:
     """What the run recorded, or else what the name tells."""
     own = [candidate for candidate in scores if metric not in candidate.given_scores]
     recorded = {candidate.info.modes[metric] for candidate in own if metric in candidate.info.modes}
-    if len(recorded) == 1 and all(recorded):
+    if len(recorded) == 1:
         return recorded.pop()
     named, lowest, why = conventions.direction(metric), min(scores.values(), default=0), ""
-    if "" in recorded:
-        why = f"The hyphen in the names may be a minus sign, but is not read as one, as in {lowest:g}. "
-    elif recorded:
+    if recorded:
         why = "The checkpoints disagree. "
     elif named == "min" and lowest < 0:
         why = f"It has negative values, such as {lowest:g}, so it may have been negated. "

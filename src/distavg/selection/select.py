@@ -30,6 +30,7 @@ def select(found: Found, variants: list[Variant], options: Options) -> Selection
     averages = [candidate.file.path for candidate in used if candidate.is_average]
     if 0 < len(averages) < len(used):
         notices.append(f"These inputs are averages themselves: {listing(averages)}.")
+    notices += order.repeated_steps(used)
     if len(candidates) == 1:
         notices.append(
             f"{candidates[0].file.path} is the only checkpoint, so there is nothing to average it with."
@@ -69,8 +70,9 @@ def _reference(share: dict[Candidate, float], options: Options) -> Candidate:
         return ([candidate for candidate, value in share.items() if value > 0] or list(share))[-1]
     path = paths.clean(options["reference"])
     for key in (paths.absolute, storage.identity):
-        if named := [candidate for candidate in share if key(candidate.file.path) == key(path)]:
-            return named[0]
+        for candidate in share:
+            if any(key(file.path) == key(path) for file in (candidate.file, *candidate.twins)):
+                return candidate
     selected = [candidate.file.path for candidate in share]
     raise InputError(
         f"--reference {path} is not among the selected checkpoints: {listing(selected)}.",
