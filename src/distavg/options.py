@@ -2,6 +2,7 @@
 
 import math
 import os
+import re
 from collections.abc import Mapping, Sequence
 from typing import Annotated, Any, Literal, NamedTuple, TypedDict, cast, get_args, get_origin
 
@@ -46,7 +47,9 @@ class ContentOptions(TypedDict, total=False):
     ]
     dtype: Annotated[OutputDType | None, Flag("Cast floating tensors to this.")]
     accumulate: Annotated[Literal["float32", "float64"], Flag("The dtype of the sum.", default="float32")]
-    keep_optimizer: Annotated[bool, Flag("Copy the reference's optimizer state.", bool, default=False)]
+    keep_optimizer: Annotated[
+        bool, Flag("Keep the optimizer's state, to resume from the average.", bool, default=False)
+    ]
 
 
 class SelectionOptions(TypedDict, total=False):
@@ -115,7 +118,7 @@ class RunOptions(TypedDict, total=False):
 
 
 class ModelOptions(ContentOptions, SelectionOptions, MethodOptions, RunOptions, total=False):
-    """All options but `only`, which `load_average` takes by name."""
+    """The options that `load_average` takes. It has `only` by name."""
 
 
 class Options(ModelOptions, total=False):
@@ -123,6 +126,13 @@ class Options(ModelOptions, total=False):
 
     only: Annotated[
         str | None, Flag("Write this section, or a part of one, as a bare state dict.", str, "SECTION")
+    ]
+    like: Annotated[
+        PathLike | None,
+        Flag("Write the model in the form of this one, and with its side files.", str, "CHECKPOINT"),
+    ]
+    max_shard_size: Annotated[
+        int | str, Flag("For a whole model whose files nothing else gives.", str, "SIZE", "5GB")
     ]
 
 
@@ -168,9 +178,20 @@ def resolve(given: Mapping[str, Any]) -> Options:
             raise UsageError(f"{spelled(name)} needs --metric NAME. `distavg inspect` shows the scores.")
     if options["only"] and options["keep_optimizer"]:
         raise UsageError("--only writes a bare state dict, which has no place for --keep-optimizer's state.")
+    if options["like"] and options["keep_optimizer"]:
+        raise UsageError("--like writes the model alone, which has no place for --keep-optimizer's state.")
+    in_bytes(options["max_shard_size"])
     if (options["backend"], options["device"]) in (("gloo", "cuda"), ("nccl", "cpu")):
         raise UsageError("--backend gloo goes with --device cpu, and --backend nccl with --device cuda.")
     return cast(Options, options)
+
+
+def in_bytes(size: int | str) -> int:
+    """From a size such as 5GB or 500MiB."""
+    match = re.fullmatch(r"(\d+\.?\d*) *(?:([kmgt])(i?))?b?", str(size).strip().lower())
+    if not match or not float(match[1]):
+        raise UsageError(f"--max-shard-size takes a size such as 5GB or 500MiB, not {size!r}.")
+    return int(float(match[1]) * (1024 if match[3] else 1000) ** " kmgt".index(match[2] or " "))
 
 
 def values(options: Options, name: str) -> list[str]:
@@ -183,10 +204,12 @@ class Declared(NamedTuple):
 
     sections: Sequence[str] = ()
     only: str | None = None  # One of them. It may also be the start of some names in a section.
+    has_masters: bool = False  # Whether the master weights that an optimizer keeps are a section too.
 
 
 def declared_sections(options: Options) -> Declared:
-    return Declared([*values(options, "section"), *filter(None, [options["only"]])], options["only"])
+    sections = [*values(options, "section"), *filter(None, [options["only"]])]
+    return Declared(sections, options["only"], options["keep_optimizer"])
 
 
 def _checked(name: str, value: Any) -> Any:

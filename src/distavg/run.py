@@ -94,7 +94,7 @@ class Run:
 
         def decide() -> RunPlan:
             interned = [header._replace(schema=catalog.intern(header.schema)) for header in headers]
-            return planner.plan_run(selection, interned, opened, scope)
+            return planner.plan_run(selection, interned, opened, scope, catalog)
 
         return comm.on_rank_0(decide)
 

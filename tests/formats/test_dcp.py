@@ -65,8 +65,8 @@ def run(ranks):
 
 
 def test_two_world_sizes_average_and_a_third_loads(ranks, run, small_pieces, monkeypatch):
-    monkeypatch.setattr("distavg.formats.dcp._CHUNK_BYTES", 20_000)
-    monkeypatch.setattr("distavg.formats.dcp._FILE_BYTES", 50_000)
+    monkeypatch.setattr("distavg.formats.dcp.writing._CHUNK_BYTES", 20_000)
+    monkeypatch.setattr("distavg.formats.dcp.writing._FILE_BYTES", 50_000)
     report = distavg.average("run", "out")
     assert [each.step for each in report.outputs[0].checkpoints] == [10, 20, 30, 40]
     assert (

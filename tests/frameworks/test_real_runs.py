@@ -1,14 +1,11 @@
 """Runs that the real libraries wrote, given as a folder and nothing else."""
 
-import io
 import json
-import pickle
-import types
 from pathlib import Path
 
 import pytest
 import torch
-from helpers import assert_is_sum, command, load, notices, unpacked
+from helpers import assert_is_sum, command, load, load_anything, notices, unpacked
 
 import distavg
 
@@ -26,29 +23,15 @@ TOOLKITS = [
 ]
 
 
-class Unpickler(pickle.Unpickler):
-    """The toolkits are not installed. Their classes load as plain modules."""
-
-    def find_class(self, module, name):
-        if name == "getattr":  # mmengine's logs refer to their own methods.
-            return lambda owner, attribute: None
-        if module.split(".")[0] in ("ultralytics", "mmengine"):
-            return type(name, (torch.nn.Module,), {"__setstate__": lambda self, s: vars(self).update(s)})
-        return super().find_class(module, name)
-
-
-def unpickled(data):
-    tolerant = types.SimpleNamespace(Unpickler=Unpickler, __name__="pickle")
-    return torch.load(io.BytesIO(data), weights_only=False, pickle_module=tolerant)
-
-
 def weights_in(output, where):
     member, key, prefix = where
     files = unpacked(output)
     if member == "<module>.ckpt":
-        modules = {name: unpickled(files[f"{name}.ckpt"]) for name in ("encoder", "decoder", "normalizer")}
+        modules = {
+            name: load_anything(files[f"{name}.ckpt"]) for name in ("encoder", "decoder", "normalizer")
+        }
         return {f"{module}/{name}": v for module, state in modules.items() for name, v in state.items()}
-    state = unpickled(files[member or ""])
+    state = load_anything(files[member or ""])
     state = state[key] if key else state
     state = state.state_dict() if isinstance(state, torch.nn.Module) else state
     return {name.removeprefix(prefix or ""): value for name, value in state.items()}
@@ -154,7 +137,7 @@ def test_post_hoc_snapshots_are_two_series_with_steps(real_runs):
 def test_mmengines_second_section_is_the_plain_models_raw_weights(real_runs):
     run = real_runs / "mmengine" / "run"
     assert "raw weights" in notices(distavg.average(run, "raw.pt", last=2, only="ema_state_dict"))
-    assert load("raw.pt").keys() == unpickled((run / "epoch_8.pth").read_bytes())["state_dict"].keys()
+    assert load("raw.pt").keys() == load_anything((run / "epoch_8.pth").read_bytes())["state_dict"].keys()
 
 
 def test_a_finished_yolo_file_matches_one_of_an_epoch(real_runs):

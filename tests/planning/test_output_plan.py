@@ -80,7 +80,7 @@ CASES = {
     ],
     "torch (legacy)": [(lambda: torch_files(_use_new_zipfile_serialization=False), "out", {})],
     "safetensors": [(safetensors_files, "out.safetensors", {})],
-    "DCP folder": [(dcp_folders, "out", {})],
+    "DCP folder": [(dcp_folders, "out", {}), (dcp_folders, "out", {"only": "model"})],
     "Hugging Face folder": [
         (lambda: save_folders([1, 3]), "out", {}),
         (bin_folders, "out", {"dtype": "float16"}),

@@ -4,11 +4,13 @@ import contextlib
 import io
 import json
 import os
+import pickle
 import re
 import socket
 import subprocess
 import sys
 import tarfile
+import types
 import zipfile
 from pathlib import Path
 
@@ -36,6 +38,22 @@ def load(path, **kwargs):
     if str(path).endswith(".safetensors"):
         return safetensors.torch.load_file(path)
     return torch.load(path, **{"weights_only": True} | kwargs)
+
+
+class _Tolerant(pickle.Unpickler):
+    def find_class(self, module, name):
+        if name == "getattr":  # mmengine's logs refer to their own methods.
+            return lambda owner, attribute: None
+        if module.split(".")[0] not in ("ultralytics", "mmengine", "deepspeed", "megatron"):
+            return super().find_class(module, name)
+        methods = {"__init__": lambda *_: None, "__setstate__": lambda self, state: vars(self).update(state)}
+        return type(name, (nn.Module,), methods)
+
+
+def load_anything(data):
+    """The bytes of a torch file. Classes of libraries that are not installed load as plain modules."""
+    tolerant = types.SimpleNamespace(Unpickler=_Tolerant, __name__="pickle")
+    return torch.load(io.BytesIO(data), weights_only=False, pickle_module=tolerant)
 
 
 def pack(path, members, compression=zipfile.ZIP_STORED):

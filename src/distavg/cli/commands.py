@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 _GROUPS = {
     "Selection": declared.SelectionOptions.__annotations__.keys(),
     "Coefficients": declared.MethodOptions.__annotations__.keys(),
-    "Entries": {"only", *declared.ContentOptions.__annotations__},
+    "Entries": {"only", "like", "max_shard_size", *declared.ContentOptions.__annotations__},
 }
 _SETTINGS = {"help_option_names": ["-h", "--help"], "max_content_width": 110}
 

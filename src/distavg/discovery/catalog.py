@@ -14,11 +14,12 @@ from distavg.discovery.training_info import Evidence
 from distavg.discovery.whole_model import require_whole_model
 from distavg.errors import InputError
 from distavg.formats import footprint, registry
+from distavg.formats.base import no_weights
 from distavg.formats.blocks import Stored
-from distavg.formats.checkpoint import Checkpoint, Extents
+from distavg.formats.checkpoint import Checkpoint, Extents, Need
 from distavg.formats.headers import nesting
 from distavg.frameworks.base import TrainingInfo
-from distavg.options import Options, declared_sections
+from distavg.options import Declared, Options, declared_sections
 from distavg.storage import File, manifest, paths
 
 
@@ -29,6 +30,7 @@ class Schema:
     sections: dict[str, dict[str, Stored]]
     packed: dict[str, dict[str, str]]  # By section, as in `Section`.
     models: tuple[str, ...] = ()  # As in `Checkpoint`.
+    may_lack: str = ""  # Likewise.
 
 
 class Index(NamedTuple):
@@ -80,7 +82,11 @@ class Catalog:
             else:
                 checkpoint = self._read_newest(file)
                 structure = find_structure(checkpoint, self.declared)
-                candidate.has_sections = bool(structure.sections or structure.problem)
+                candidate.has_sections = bool(
+                    structure.sections or structure.problem or checkpoint.is_partial
+                )
+                if file.is_folder and not candidate.has_sections:  # It may be a step that is half written.
+                    candidate.has_sections, candidate.problem = True, no_weights(file.path)
                 candidate.is_average = bool(checkpoint.record)
                 if not file.is_folder:  # For a folder, that takes further reads.
                     files = checkpoint.files or files
@@ -103,15 +109,18 @@ class Catalog:
             candidate.problem = candidate.problem or _without_frames(error)
         return candidate
 
-    def _read(self, file: File, children: dict[str, File] | None = None) -> Checkpoint:
-        checkpoint = registry.read(file, children)
+    def _read(self, file: File, need: Need, children: dict[str, File] | None = None) -> Checkpoint:
+        checkpoint = registry.read(file, need, children)
         set_aside_others(checkpoint, self.declared)
         return checkpoint
 
     def _read_newest(self, file: File) -> Checkpoint:
         self._newest = None  # Or two trees would be in memory.
-        checkpoint = self._read(file, self.listings.children(file.path) if file.is_folder else None)
-        if not paths.is_url(file.path):  # Those are read several at a time.
+        checkpoint = self._read(
+            file, Need.EVIDENCE, self.listings.children(file.path) if file.is_folder else None
+        )
+        is_all = not file.is_folder or not (checkpoint.is_partial or self.declared.has_masters)
+        if is_all and not paths.is_url(file.path):  # Those are read several at a time.
             self._newest = checkpoint
         return checkpoint
 
@@ -130,11 +139,17 @@ class Catalog:
             checkpoint, self._newest = self._newest, None
         if checkpoint is None or checkpoint.path != file.path:
             del checkpoint  # Or two trees would be in memory.
-            checkpoint = self._read(file)
+            checkpoint = self._read(file, Need.RESUMING if self.declared.has_masters else Need.WEIGHTS)
         elif file.path in self._indexes and self._indexes[file.path].extents is checkpoint.extents:
             return checkpoint
         self._add_index(checkpoint, find_structure(checkpoint, self.declared))
         self._tick()
+        return checkpoint
+
+    def read_form(self, file: File) -> Checkpoint:
+        """The checkpoint of `--like`, afresh."""
+        checkpoint = registry.read_form(file)
+        set_aside_others(checkpoint, Declared())
         return checkpoint
 
     def _neighbour(self, path: str) -> Any:
@@ -151,6 +166,7 @@ class Catalog:
             {name: section.stored() for name, section in sections.items()},
             {name: section.packed for name, section in sections.items()},
             checkpoint.models,
+            checkpoint.may_lack,
         )
         tokenizer_files = {
             match[match.lastindex or 0]: file
@@ -180,6 +196,8 @@ class Catalog:
 
 def _has_side_files_for_all(members: dict[str, File]) -> bool:
     """Whether its step and its scores can be known without reading its weights' headers."""
+    if not frameworks.STATE_FILES.isdisjoint(members):
+        return True
     if any(map(_is_state_file, members)):
         return False
     found = registry.detect_folder(members)

@@ -49,7 +49,7 @@ def is_optimizer(key: str, value: Any) -> bool:
         return next(fits, False) and all(fits)
     if _has_optimizer_keys(key, value):
         return True
-    return key in frameworks.OPTIMIZERS and any(
+    return key.rpartition(".")[2] in frameworks.OPTIMIZERS and any(
         isinstance(inner, Tensor) or frameworks.is_optimizer_state(path[-1:])
         for path, inner in inert.walk(value)
     )

@@ -14,12 +14,14 @@ from distavg.errors import Advice, InputError, listing
 from distavg.formats import inert
 from distavg.formats.blocks import Stored, Tensor
 from distavg.formats.checkpoint import Checkpoint
+from distavg.formats.dtypes import FLOATS
 from distavg.formats.footprint import check_tensor_count, check_value_count
 from distavg.formats.headers import nesting
 from distavg.formats.inert import Node, Path
 from distavg.frameworks import conventions
 from distavg.options import Declared
 
+MASTERS = "masters"  # The last part of the name of a section that lies in an optimizer.
 _NONE_DECLARED = Declared()
 
 
@@ -58,11 +60,32 @@ def find_structure(
         for name, tree in checkpoint.trees.items():
             walker.visit_root(tree, (name,) if name else ())
     found = walker.found
+    for name, tree in checkpoint.trees.items() if declared.has_masters else ():
+        if tensors := _masters(tree, name, found):
+            section = full_name(name, MASTERS)
+            found.sections[section] = Section(section, None, dict(tensors), tensors)
     if declared.only and declared.only not in found.sections:
         _carve(found.sections, declared.only)
     found.sections = {name: section for name, section in found.sections.items() if section.tensors}
     check_tensor_count(checkpoint.path, sum(len(section.tensors) for section in found.sections.values()))
     return found
+
+
+def is_masters(section: str) -> bool:
+    return section.rpartition(".")[2] == MASTERS
+
+
+def _masters(tree: Any, name: str, found: Structure) -> dict[str, Tensor]:
+    """A trainer that resumes takes its weights from these, whatever the model's are."""
+    in_sections = {tensor for section in found.sections.values() for tensor in section.tensors.values()}
+    others = (
+        (inert.dotted(path), tensor) for path, tensor in inert.tensors_in(tree) if tensor not in in_sections
+    )
+    return {
+        key: tensor
+        for key, tensor in others
+        if tensor.stored.dtype in FLOATS and frameworks.MASTER_WEIGHT.fullmatch(full_name(name, key))
+    }
 
 
 def _carve(sections: dict[str, Section], name: str) -> None:
@@ -101,13 +124,23 @@ def set_aside_others(checkpoint: Checkpoint, declared: Declared) -> None:
         )
         with nesting(checkpoint.path):
             walker.visit_root(tree, (name,))
-        if not (walker.found.problem or any(section.tensors for section in walker.found.sections.values())):
-            others[name] = bool(walker.found.optimizers) or entries.is_optimizer("", tree)
+        has_weights = any(section.tensors for section in walker.found.sections.values())
+        if not (
+            has_weights
+            or walker.found.problem
+            or (declared.has_masters and _masters(tree, name, walker.found))
+        ):
+            # A file with the step and the settings is needed, though it may have an optimizer's too.
+            states = [optimizer.state for optimizer in walker.found.optimizers]
+            others[name] = entries.is_optimizer("", tree) or any(
+                tensor.stored.shape for _, tensor in inert.tensors_in(states)
+            )
     if others:
         checkpoint.set_aside(others)
 
 
 def main_section(names: Collection[str]) -> str | None:
+    names = [name for name in names if not is_masters(name)] or names
     if len(names) == 1:
         return next(iter(names))
     for known in ("", *frameworks.SECTIONS):

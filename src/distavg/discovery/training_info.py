@@ -39,6 +39,8 @@ class Evidence:
         trees = [*self.checkpoint.trees.values(), *self.checkpoint.envelopes] if self.checkpoint else []
         self.envelopes = [self.mapping(tree) for tree in trees]
         self.envelope = self.envelopes[0] if trees else {}
+        for further in self.envelopes[1:]:
+            self.envelope = further | self.envelope
 
     @property
     def path(self) -> str:

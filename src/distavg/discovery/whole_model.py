@@ -26,10 +26,13 @@ def require_whole_model(checkpoint: Checkpoint, structure: Structure) -> None:
                 raise InputError(f"{path} {reason}")
     if len(checkpoint.models) > 1:  # Each rank's member is averaged with its own kind.
         return
+    if checkpoint.models and _says_it_is_a_shard(checkpoint, structure):
+        raise InputError(
+            f"{path} has one rank's shard of a model, {checkpoint.models[0]}, and lacks the others."
+        )
     if _says_it_is_a_shard(checkpoint, structure) or _is_named_as_shard(path):
         raise InputError(
-            f"{path} is one rank's shard of a model. Give the folders that hold each step's shards, or merge "
-            "the shards with their framework's own tool."
+            f"{path} is one rank's shard of a model. Give each step's folder, with all its ranks' files."
         )
 
 
@@ -49,6 +52,11 @@ def _refuse_packed_run(checkpoint: Checkpoint) -> None:
 def _says_it_is_a_shard(checkpoint: Checkpoint, structure: Structure) -> bool:
     envelope = inert.as_dict(checkpoint.tree) or {}
     if any((inert.as_number(envelope.get(key)) or 1) > 1 for key in frameworks.WORLD_SIZES):
+        return True
+    settings = envelope.get("args")
+    sizes = settings.attributes if type(settings) is inert.Node else {}
+    is_of_a_rank = any(map(frameworks.RANK_IN_PATH.search, checkpoint.models))
+    if is_of_a_rank and any((inert.as_number(sizes.get(key)) or 1) > 1 for key in frameworks.WORLD_SIZES):
         return True
     first_section = next(iter(structure.sections.values()))
     return next(iter(first_section.tensors)).endswith(frameworks.SHARD_TENSORS)

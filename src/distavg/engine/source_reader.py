@@ -99,6 +99,33 @@ class SourceReader:
         sizes = (size for size, verified in zip(self.extents.size, self._verified, strict=False) if verified)
         return min(sum(sizes), self.bytes_read)
 
+    def finish(self) -> None:
+        self._verify_around_padding()
+        self.check_unchanged()
+
+    def _verify_around_padding(self) -> None:
+        """A CRC covers the few bytes between the tensors of a flat buffer too. So those are read now."""
+        runs: dict[int, list[tuple[int, int, int]]] = {}
+        for (extent, _), run in sorted(self._starts.items()):
+            if not self._verified[extent]:
+                runs.setdefault(extent, []).append(run)
+        for extent, seen in runs.items():
+            size = self.extents.size[extent]
+            apart: list[tuple[int, int, int]] = []
+            for run in (*seen, (size, size, 0)):
+                if not apart or run[0] >= apart[-1][1]:
+                    apart.append(run)
+            if size - sum(end - start for start, end, _ in apart) > max(_GAP_BYTES, size // 100):
+                continue
+            reader, whole, position = self._reader(self.extents.file[extent]), 0, 0
+            for start, end, crc in apart:
+                if start > position:
+                    whole = crc32(reader.read(self.extents.start[extent] + position, start - position), whole)
+                whole, position = crc32_combine(whole, crc, end - start), end
+            if whole != self.extents.crc[extent]:
+                raise self._damaged(extent)
+            self._verified[extent] = 1
+
     def check_unchanged(self) -> None:
         storage.each(storage.check_unchanged, self.extents.files, self.path)
 

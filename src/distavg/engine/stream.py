@@ -40,7 +40,7 @@ def stream(
         with Pipeline(comm, summer, backend, sinks, tuning) as pipeline:
             pipeline.run(buckets(tasks, tuning))
         own = [readers.get(source) for source in mine]
-        comm.on_each_rank(lambda: storage.each(SourceReader.check_unchanged, own, names[0]))
+        comm.on_each_rank(lambda: storage.each(SourceReader.finish, own, names[0]))
     account = Rank(
         rank=comm.rank,
         device=comm.device,

@@ -6,13 +6,14 @@ import os
 import tempfile
 import threading
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import IO, Any
 
 import numpy as np
 
 from distavg.errors import InputError
 from distavg.formats.blocks import Block, Shape, Stored, axis_order, row_major, span
+from distavg.formats.boxes import boxes_of_range
 from distavg.formats.dtypes import DTYPES, SIZES, SUMMABLE
 from distavg.sinks.files import no_room
 
@@ -49,7 +50,7 @@ class Spill:
                 weakref.finalize(self, _close, self._file)
             start = self._file.tell()
             for first in range(0, block.size, _SLAB):
-                for origin, box in _boxes(block.shape, first, min(first + _SLAB, block.size)):
+                for origin, box in boxes_of_range(block.shape, first, min(first + _SLAB, block.size)):
                     slab = np.empty(box, block.dtype)
                     _copy(slab, block[_slices(origin, box)])
                     self._file.write(slab.data)
@@ -66,17 +67,6 @@ def _close(file: IO[bytes]) -> None:
 
 def _slices(origin: Shape, box: Shape) -> tuple[slice, ...]:
     return tuple(slice(start, start + size) for start, size in zip(origin, box, strict=True))
-
-
-def _boxes(shape: Shape, first: int, end: int) -> Iterator[tuple[Shape, Shape]]:
-    """The elements from `first` to `end` of a row-major array, as origins and shapes of boxes."""
-    strides = row_major(shape)
-    while first < end:
-        origin = tuple(first // stride % size for stride, size in zip(strides, shape, strict=True))
-        axis = next(a for a, stride in enumerate(strides) if first % stride == 0 and stride <= end - first)
-        rows = min((end - first) // strides[axis], shape[axis] - origin[axis])
-        yield origin, (*(1,) * axis, rows, *shape[axis + 1 :])
-        first += rows * strides[axis]
 
 
 def _copy(target: Any, source: Any) -> None:
@@ -115,7 +105,7 @@ def read_range(
         for b in stored.blocks
     ]
     done = 0
-    for origin, box in _boxes(permuted(stored.shape, 1), first, first + len(flat)):
+    for origin, box in boxes_of_range(permuted(stored.shape, 1), first, first + len(flat)):
         target = flat[done : done + math.prod(box)].reshape(box)
         done += target.size
         for block in blocks:

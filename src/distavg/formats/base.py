@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from distavg import storage
 from distavg.errors import FormatError
-from distavg.formats.checkpoint import Checkpoint, Extents
+from distavg.formats.checkpoint import Checkpoint, Extents, Need
 from distavg.formats.contents import Contents
 from distavg.formats.headers import Window, parsing
 from distavg.formats.layout import Layout, RecordText
@@ -39,7 +39,7 @@ class FileFormat(Format):
 @dataclass(frozen=True, kw_only=True)
 class FolderFormat(Format):
     detect: Callable[[Collection[str]], bool]  # From the names in it: whether its weights lie right there.
-    read: Callable[[str, dict[str, File]], Checkpoint]
+    read: Callable[[str, dict[str, File], Need], Checkpoint]
     # Given a folder's files, those that are no checkpoints by themselves.
     shards: Callable[[dict[str, File]], Collection[str]] = lambda files: ()
     # Whether it has a model in each of some files or subfolders, with its step, its scores and its optimizer

@@ -1,6 +1,7 @@
 """What every format's reader gives: a tree whose tensors say where their bytes lie."""
 
 import contextlib
+import enum
 import math
 import struct
 from array import array
@@ -14,6 +15,14 @@ from distavg.formats.dtypes import SIZES
 from distavg.storage import File
 
 _STRUCT_CODES = {"float64": "d", "float32": "f", "float16": "e", "int64": "q", "int32": "i"}
+
+
+class Need(enum.Enum):
+    """How much of a checkpoint of many files is read."""
+
+    EVIDENCE = enum.auto()  # Its step and its scores: the first rank's files will do.
+    WEIGHTS = enum.auto()
+    RESUMING = enum.auto()  # Also the master weights in its optimizer's files.
 
 
 class Extents:
@@ -55,6 +64,11 @@ class Form:
     path: str
     format: str
     metadata: dict[str, str] | None = None  # Text that it has in place of an envelope.
+    envelope: dict[Any, Any] | None = None  # What lies in a file of its own here, and in a torch file within.
+
+    def why_not_joined(self) -> str | None:
+        """If it has shards that cannot be put together: what to do instead."""
+        return None
 
     def of_section(self, section: str) -> "Form":
         """The form in which this section is written by itself."""
@@ -78,6 +92,8 @@ class Checkpoint:
     files: dict[str, File] = field(default_factory=dict)  # Its members, if it is a folder or an archive.
     models: tuple[str, ...] = ()  # The names of the members that `trees` come from, also of a lone one.
     envelopes: list[Any] = field(default_factory=list)  # The trees of members that hold no model.
+    may_lack: str = ""  # If nothing says how many shards it has: the one that would come next.
+    is_partial: bool = False  # Whether more would be read for another need.
 
     @property
     def path(self) -> str:

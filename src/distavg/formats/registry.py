@@ -6,9 +6,9 @@ from collections.abc import Collection
 
 from distavg import storage
 from distavg.errors import Advice, OutputError
-from distavg.formats import base, dcp, members, safetensors, torch_save
+from distavg.formats import base, members, safetensors, torch_save
 from distavg.formats.base import FileFormat, FolderFormat, Format
-from distavg.formats.checkpoint import Checkpoint, Extents
+from distavg.formats.checkpoint import Checkpoint, Extents, Need
 from distavg.formats.contents import Contents
 from distavg.formats.headers import nesting
 from distavg.formats.layout import Layout, RecordText, deferred
@@ -22,7 +22,7 @@ FILE_FORMATS: list[FileFormat] = [
     members.ZIP,
     members.TAR,
 ]
-FOLDER_FORMATS: list[FolderFormat] = [dcp.FORMAT, members.HUGGING_FACE, members.FOLDER]
+FOLDER_FORMATS: list[FolderFormat] = [members.DCP_FOLDER, members.HUGGING_FACE, members.FOLDER]
 _NEVER_WRITTEN = (
     ".onnx",
     ".gguf",
@@ -55,18 +55,27 @@ def shards_among(files: dict[str, File]) -> set[str]:
     return {name for known in FOLDER_FORMATS for name in known.shards(files)}
 
 
-def read(file: File, children: dict[str, File] | None = None) -> Checkpoint:
+def read(file: File, need: Need = Need.WEIGHTS, children: dict[str, File] | None = None) -> Checkpoint:
     """A checkpoint's headers. A folder is listed, unless its `children` are given."""
     if not file.is_folder:
         return base.read_file(file, FILE_FORMATS, Extents())
     children = children or storage.children(file.path)
     if manifest.NAME in children:
         manifest.check_finished(file.path)
-    return (detect_folder(children) or FOLDER_FORMATS[-1]).read(file.path, children)
+    return (detect_folder(children) or FOLDER_FORMATS[-1]).read(file.path, children, need)
+
+
+def read_form(file: File) -> Checkpoint:
+    """For `--like`, which may also be a folder with a config and no weights."""
+    if not file.is_folder:
+        return read(file)
+    return members.read_folder(file.path, storage.children(file.path), Need.WEIGHTS, may_be_empty=True)
 
 
 def _references_format(contents: Contents) -> Format:
-    return next(known for known in (*FILE_FORMATS, *FOLDER_FORMATS) if known.name == contents.form.format)
+    return next(
+        known for known in (*FILE_FORMATS, *FOLDER_FORMATS, members.DCP) if known.name == contents.form.format
+    )
 
 
 def default_suffix(contents: Contents) -> str:
@@ -101,6 +110,8 @@ def lay_out(path: str, contents: Contents, record: RecordText) -> Layout:
     chosen, inherited = output_format(path, contents), _references_format(contents)
     if contents.keep_optimizer and contents.form.has_optimizer_files and chosen is not inherited:
         raise OutputError("--keep-optimizer copies a folder's optimizer files, so it needs a folder output.")
+    if chosen is not inherited and contents.only is None and (why := contents.form.why_not_joined()):
+        raise OutputError(why)
     with nesting(contents.form.path):
         layout = chosen.lay_out(path, contents, record)
     if chosen is not inherited and isinstance(contents.form, members.MembersForm):

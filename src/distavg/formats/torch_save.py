@@ -1,7 +1,6 @@
 """Files from torch.save: the zip form in and out, the legacy form in."""
 
 import struct
-from collections.abc import Callable
 from typing import Any
 
 from distavg import limits
@@ -98,20 +97,28 @@ def _big_endian(path: str) -> FormatError:
 
 
 def _lay_out(path: str, contents: Contents, record: RecordText) -> Layout:
-    return Layout({"": file_layout(contents.tree, contents.slot, record)})
+    tree, envelope = contents.tree, contents.form.envelope
+    if envelope and contents.only is None:
+        tree = envelope | tree
+    return Layout({"": file_layout(tree, contents, record)})
 
 
-def file_layout(tree: Any, slot_of: Callable[[Tensor], Slot], record: RecordText | None = None) -> FileLayout:
+def file_layout(tree: Any, contents: Contents, record: RecordText | None = None) -> FileLayout:
     keys: dict[Slot, str] = {}
 
     def place(tensor: Tensor) -> Place:
-        slot = slot_of(tensor)
+        slot = Slot.like(tensor) if tensor in contents.composites else contents.slot(tensor)
         return Place(slot, keys.setdefault(slot, str(len(keys))), slot.size)
+
+    def content(slot: Slot) -> zip_archive.Content:
+        if (parts := contents.composites.get(slot.tensor)) is None:
+            return Hole(slot, 0, slot.size)
+        return [part if isinstance(part, bytes) else Hole(part, 0, part.size) for part in parts]
 
     pickled = pickler.dumps(tree, place)
     # Tensors of one dtype follow each other, so that small ones can be summed together.
     storages = sorted(keys.items(), key=lambda item: item[0].dtype)
-    return assemble(pickled, {key: Hole(slot, 0, slot.size) for slot, key in storages}, record)
+    return assemble(pickled, {key: content(slot) for slot, key in storages}, record)
 
 
 def assemble(pickled: bytes, storages: dict[str, Any], record: RecordText | None = None) -> FileLayout:

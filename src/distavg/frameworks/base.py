@@ -105,6 +105,8 @@ class Framework:
     sections: Paths = ()
     optimizers: Paths = ()
     optimizer_keys: tuple[str, ...] = ()  # Keys that only an optimizer's state has.
+    flat_optimizers: Patterns = ()  # How the names of its entries start, where a format has no nesting.
+    master_weights: Patterns = ()  # The dotted paths of the weights that an optimizer keeps, and steps from.
     envelope: Patterns = ()  # Keys under which no section is looked for.
     unreadable: Mapping[str, str] = field(default_factory=dict)  # A class or function, and why it is.
 
@@ -148,6 +150,11 @@ class Framework:
     rank_prefixes: Patterns = ()  # What stands before the rank in the path of a shard.
     world_sizes: tuple[str, ...] = ()  # Keys that say over how many ranks the model is split.
     shard_tensors: tuple[str, ...] = ()  # Endings of tensors that only a shard has.
+    piece_files: Patterns = ()  # Parts of the path of a member that is a shard.
+    converters: Mapping[str, str] = field(
+        default_factory=dict
+    )  # Such a pattern, and the tool that joins them.
+    tag_folders: Patterns = ()  # Subfolders for the shards, which are no model of their own.
     refusal: Callable[[str, NamedShapes], str | None] | None = None  # Given a file's name and a section.
 
     # Files and folders in a run.
@@ -168,6 +175,9 @@ class Framework:
     weight_files: Patterns = ()  # Files that hold weights, though their suffix does not say so.
     settings_files: Patterns = ()  # Files that hold none, though their suffix says so.
     optimizer_files: Patterns = ()  # All that only resuming needs.
+    master_files: Patterns = ()  # Those of them that hold master weights.
+    state_files: tuple[str, ...] = ()  # Files that give its step and its scores, so that no other is read.
+    envelope_members: tuple[str, ...] = ()  # Stems of members that hold what one file would hold itself.
     optimizer_folders: Patterns = ()
     resume_copies: Patterns = ()  # Paths of members that repeat the model at the top of the folder.
     log_folders: Patterns = ()

@@ -3,7 +3,7 @@
 import re
 
 # Keys of a checkpoint.
-NAMES_FOR_BARE = ("model", "state_dict")  # What `--only` may call a bare state dict, if no input says.
+NAMES_FOR_BARE = ("model", "state_dict", "module")  # What `--only` may call a bare state dict.
 PARAMETER_LIST = re.compile(r"shadow|(?<![a-z])ema|(?<!_packed_)param", re.IGNORECASE)
 RUN_BEST = re.compile(r"(.*\.)?best(_.*)?|.*_best", re.IGNORECASE)  # The run's best so far, not this file's.
 NO_SCORE = re.compile(

@@ -15,7 +15,7 @@ def _refuse_zero_3(file_name: str, section: NamedShapes) -> str | None:
         return None
     return (
         "holds DeepSpeed ZeRO-3's empty placeholders, not weights. "
-        "Convert each checkpoint with its zero_to_fp32.py, and average the results."
+        "Give each step's folder, with its optimizer files: those hold the weights."
     )
 
 
@@ -33,6 +33,12 @@ FRAMEWORK = Framework(
     world_sizes=("mp_world_size",),
     refusal=_refuse_zero_3,
     optimizer_files=(r".*_optim_states\.pt",),
-    resume_copies=(r"global_step\d+/.*_(model|optim)_states\.pt",),
+    master_files=(r".*_optim_states\.pt",),
+    master_weights=(r".*\b(single_partition_of_fp32_groups|fp32_flat_groups|fp32_groups(_flat)?)\..*",),
+    resume_copies=(r"global_step\d+/.*[-_](model|optim)_states\.pt",),
+    tag_folders=(r"global_step\d+", "checkpoint"),
+    piece_files=(r"layer_\d+.*model_states",),
+    converters={r"model_states": "DeepSpeed's ds_to_universal.py, or Megatron-DeepSpeed's converters"},
+    wrappers=("_forward_module",),
     loading_hint=_loading_hint,
 )

@@ -13,6 +13,8 @@ FRAMEWORK = Framework(
         "(.*_)?(grad|loss)?scalers?(_.*)?",
         "(.*_)?(rng|random_states?)(_.*)?",
     ),
+    master_weights=(r".*\boptim\w*\..*\bmaster_(param|weight)s?\b.*",),
+    piece_files=(r"(?<![a-z])rank[-_]?\d+",),
     steps=("step", "steps", "iteration", "iter", "num_updates"),
     scores=("metrics.*", "scores.*"),
     wrapper_state=("updates", "num_updates", "step", "decay"),

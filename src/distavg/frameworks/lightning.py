@@ -77,5 +77,6 @@ FRAMEWORK = Framework(
     steps=("global_step",),
     epochs=("epoch",),
     describe=_describe,
+    envelope_members=("meta",),
     copy_marks=(r"-v\d+(?=\.[a-z]+$|$)",),
 )

@@ -2,4 +2,4 @@
 
 from distavg.frameworks.base import Framework
 
-FRAMEWORK = Framework("Llama", rank_prefixes=(r"consolidated\.",))
+FRAMEWORK = Framework("Llama", piece_files=(r"consolidated\.\d+",), rank_prefixes=(r"consolidated\.",))

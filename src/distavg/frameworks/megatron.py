@@ -6,7 +6,8 @@ from distavg.frameworks.base import Framework
 
 
 def _loading_hint(members: Collection[str], output: str) -> str | None:
-    if not any(name.endswith("/model_optim_rng.pt") for name in members):
+    is_torch_dist = "common.pt" in members and "metadata.json" in members
+    if not (is_torch_dist or any(n.endswith("/model_optim_rng.pt") for n in members)):
         return None
     return (
         "Megatron loads it under a name like the reference's, iter_N with seven digits, "
@@ -18,5 +19,14 @@ FRAMEWORK = Framework(
     "Megatron",
     rank_prefixes=("(?<![a-z])[mtpe]p_?rank_?",),
     optimizer_files=(r"distrib_optim\.pt",),
+    master_files=(r"distrib_optim\.pt",),
+    flat_optimizers=(r"(chained_\d+\.)?optimizer\.",),
+    master_weights=(
+        r".*\bfp32_from_fp16(_params)?\..*",
+        r".*\boptimizer\.(.*\.)?state\.(fp32_)?param\..*",
+        r".*\b(optimizer\.distributed|distrib_optim|param_state)\..*\.param",
+    ),
+    world_sizes=("tensor_model_parallel_size", "pipeline_model_parallel_size"),
+    converters={r"mp_rank_\d+(_\d+)?/": "Megatron's tools/checkpoint/convert.py"},
     loading_hint=_loading_hint,
 )

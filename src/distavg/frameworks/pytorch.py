@@ -6,7 +6,7 @@ from collections.abc import Collection
 from distavg.frameworks.base import Framework, TensorNames
 
 _SPECTRAL_VECTOR = re.compile(r"(.*\.)?parametrizations\..*\._[uv]")
-_IS_SHARD = "is one rank's shard of a model. Save the full state dict, or use torch.distributed.checkpoint"
+_IS_SHARD = "is one rank's shard of a model. Give each step's folder, with all its ranks' files"
 
 
 def _is_vector_or_mask(name: str, names: Collection[str]) -> bool:
@@ -27,7 +27,7 @@ FRAMEWORK = Framework(
             "was saved from an XLA device. Move it to the CPU and save it again"
         ),
         "DTensor": _IS_SHARD,
-        "ShardedTensor": _IS_SHARD,
+        "ShardedTensor": "is one rank's shard of a model. Save it with torch.distributed.checkpoint",
     },
     wrappers=("_orig_mod", r"_\w+_wrapped_module"),
     outer_wrappers=("module",),

@@ -41,5 +41,6 @@ FRAMEWORK = Framework(
     model_stems=("model", "pytorch_model"),
     volatile_settings=(".*_version", "_name_or_path"),
     settings_files=(r"training_args\.(bin|pt|pth|ckpt)",),
+    state_files=("trainer_state.json",),
     log_folders=("runs", "wandb"),
 )

@@ -6,7 +6,8 @@ import re
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 
-from distavg.discovery.sections import full_name, main_section, require_main
+from distavg import frameworks
+from distavg.discovery.sections import full_name, is_masters, main_section, require_main
 from distavg.errors import Advice, InputError, MismatchError, listing
 from distavg.formats.blocks import Stored
 from distavg.formats.dtypes import DTYPES, FLOATS
@@ -75,6 +76,7 @@ class Matcher:
         """The other checkpoint's name for each wanted section, or None if it lacks it."""
         ours, theirs = self.reference.schema.sections, other.schema.sections
         pairs = pairing.pair_sections(self.reference, other)
+        _check_topology(self.reference, other, pairs)
         if not pairs and not pairing.compares_members(self.reference, other):
             pairs = self._bare_with_main(wanted, other)
             if _is_bare(ours):
@@ -181,6 +183,8 @@ class Matcher:
             if not names:
                 continue
             what = listing(repr(full_name(section, name)) for name in names)
+            if is_masters(section):
+                raise _other_topology(self.reference, other, f"{without.path} lacks {what}")
             if may_be_tied and self.missing == "error" and heads.is_tied(without, default=True) is None:
                 raise MismatchError(
                     f"{without.path} lacks {what}, which {owner.path} has. If it is tied to the embedding "
@@ -220,12 +224,36 @@ class Matcher:
             raise quantized_error(full_name(section, name))
         else:
             return
+        if is_masters(section) or frameworks.PIECE_FILE.search(section):
+            raise _other_topology(self.reference, other, f"{full_name(section, name)!r} has {what}")
+        if may_lack := min(filter(None, (self.reference.schema.may_lack, other.schema.may_lack)), default=""):
+            raise MismatchError(
+                f"{other.path}: {full_name(section, name)!r} has {what} in {self.reference.path}. "
+                f"Does one of them lack the files of a further rank, {may_lack}?"
+            )
         keep = Advice.use(exclude=glob.escape(name))
         raise MismatchError(
             f"{other.path}: {full_name(section, name)!r} has {what} in {self.reference.path}. "
             f"Remove one of the two, or pass {keep} to keep the reference's.",
             advice=[keep],
         )
+
+
+def _check_topology(ours: NamedSchema, theirs: NamedSchema, pairs: dict[str, str]) -> None:
+    """No option makes up for a rank's shard or for master weights that one of them lacks."""
+    for owner, without, paired in ((ours, theirs, pairs.keys()), (theirs, ours, set(pairs.values()))):
+        lacking = [name for name in owner.schema.sections if name not in paired]
+        if needed := [name for name in lacking if is_masters(name) or frameworks.PIECE_FILE.search(name)]:
+            raise _other_topology(
+                ours, theirs, f"{without.path} lacks the section {listing(map(repr, needed))}"
+            )
+
+
+def _other_topology(ours: NamedSchema, theirs: NamedSchema, difference: str) -> MismatchError:
+    return MismatchError(
+        f"{theirs.path} is not cut into the same shards as {ours.path}: {difference}. These shards cannot be "
+        "joined, so average checkpoints of one world size, each with all its files."
+    )
 
 
 def _through_ties(lacking: list[str], ours: dict[str, Stored], found: dict[str, Stored]) -> dict[str, Stored]:

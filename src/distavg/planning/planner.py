@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 from distavg import storage
 from distavg.discovery.catalog import Catalog, Schema
 from distavg.formats.checkpoint import Checkpoint
-from distavg.planning import configs, record, tokenizers
+from distavg.planning import configs, like, record, tokenizers
 from distavg.planning.output_plan import OutputPlan, RunPlan, Template
 from distavg.planning.pairing import NamedSchema
 from distavg.planning.template import Scope, TemplateBuilder
@@ -43,7 +43,11 @@ def open_references(selection: Selection, catalog: Catalog) -> dict[int, Checkpo
 
 
 def plan_run(
-    selection: Selection, headers: list[SourceInfo], opened: dict[int, Checkpoint], scope: Scope
+    selection: Selection,
+    headers: list[SourceInfo],
+    opened: dict[int, Checkpoint],
+    scope: Scope,
+    catalog: Catalog,
 ) -> RunPlan:
     """`headers` has one for each source, equal schemas being one object. The `opened` trees are edited."""
     numbers: dict[Schema, int] = {}
@@ -55,7 +59,7 @@ def plan_run(
     for choice in selection.choices:
         if choice.reference not in templates:
             templates[choice.reference] = _template(
-                choice.reference, selection, headers, numbers, opened, scope, notices
+                choice.reference, selection, headers, numbers, opened, scope, notices, catalog
             )
         template = templates[choice.reference]
         for names in template.contents.sections.values():
@@ -73,6 +77,7 @@ def _template(
     opened: dict[int, Checkpoint],
     scope: Scope,
     notices: list[str],
+    catalog: Catalog,
 ) -> Template:
     """It is checked against the inputs of all the outputs that have this reference."""
     choices = [choice for choice in selection.choices if choice.reference == reference]
@@ -99,4 +104,9 @@ def _template(
         options=choices[0].options,
         notify=notices.append,
     )
-    return builder.build(scope)
+    template = builder.build(scope)
+    return (
+        like.dress(template, opened[reference], catalog.read_form(selection.like))
+        if selection.like
+        else template
+    )

@@ -23,7 +23,7 @@ def make(choice: Choice, selection: Selection, files: Sequence[Sequence[File]]) 
     }
     if selection.base is not None:
         options["base"] = paths.name(selection.sources[selection.base].file.path)
-    for name in options.keys() & {"scores", "reference"}:  # Their paths are no one else's business.
+    for name in options.keys() & {"scores", "reference", "like"}:  # Their paths are no one else's business.
         options[name] = paths.name(given) if isinstance(given := options[name], str) else "(a mapping)"
     checkpoints = [
         {"path": name, "step": selection.sources[number].step, "coefficient": coefficient}

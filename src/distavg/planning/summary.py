@@ -65,7 +65,8 @@ def _written_entries(template: Template, slots: Sequence[Slot]) -> list[EntrySum
         groups[name, "averaged" if plan.rule is Rule.AVERAGE else "copied"].append(slot)
     found = []
     for (name, action), group in groups.items():
-        plans = [template.plan_of(slot) for slot in group] if action == "copied" else []
+        distinct = {slot.tensor: slot for slot in group}.values()  # Each may be written in shards.
+        plans = [template.plan_of(slot) for slot in distinct] if action == "copied" else []
         in_section = [
             plan
             for plan in plans
@@ -73,7 +74,9 @@ def _written_entries(template: Template, slots: Sequence[Slot]) -> list[EntrySum
         ]
         names = [plan.name.removeprefix(f"{name}.") for plan in in_section[:_MOST_NAMES]]
         reason = " and ".join(dict.fromkeys(map(_why_copied, in_section)))
-        found.append(EntrySummary(name, action, len(group), sum(slot.size for slot in group), reason, names))
+        found.append(
+            EntrySummary(name, action, len(distinct), sum(slot.size for slot in group), reason, names)
+        )
     return sorted(found, key=lambda summary: summary.action != "averaged")
 
 

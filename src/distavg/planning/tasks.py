@@ -8,6 +8,7 @@ from typing import NamedTuple
 from distavg import frameworks
 from distavg.errors import UsageError
 from distavg.formats.blocks import Shape, Stored
+from distavg.formats.boxes import Box, cropped
 from distavg.formats.contents import Slot
 from distavg.formats.dtypes import SIZES, scalar
 from distavg.planning.output_plan import OutputPlan, RunPlan, TensorPlan
@@ -130,7 +131,11 @@ def _wanted_by(number: int, output: OutputPlan, slots: Sequence[Slot], run: RunP
         else:
             stored = {run.schema_of[source]: plan.in_origin}
             rows = copy_rows.get(source) or copy_rows.setdefault(source, (Row(number, {source: 1.0}),))
-        key = (plan.name, plan.rule, source, slot.dtype, slot.shape, slot.strides)
+        if slot.origin is not None:
+            stored = {
+                schema: cropped(whole, Box(slot.origin, slot.shape)) for schema, whole in stored.items()
+            }
+        key = (plan.name, plan.rule, source, slot[1:])
         wanted.append(_Wanted(key, plan, slot, stored, rows))
     return wanted
 

@@ -15,6 +15,7 @@ from distavg.discovery.sections import (
     Structure,
     find_structure,
     full_name,
+    is_masters,
     main_section,
     require_main,
 )
@@ -24,7 +25,7 @@ from distavg.formats.blocks import Stored, Tensor, byte_size
 from distavg.formats.checkpoint import Checkpoint
 from distavg.formats.contents import Contents, Slot
 from distavg.formats.headers import nesting
-from distavg.options import Options, declared_sections, values
+from distavg.options import Options, declared_sections, in_bytes, values
 from distavg.planning import edits, rules, wrappers
 from distavg.planning.matching import Excludes, Matcher, section_for
 from distavg.planning.output_plan import LeftOut, Template, TensorPlan
@@ -90,6 +91,8 @@ class TemplateBuilder:
             slots=self._slots,
             dtype=self.options["dtype"],
             keep_optimizer=keep_optimizer,
+            has_base=self.base is not None,
+            max_shard_size=in_bytes(self.options["max_shard_size"]),
         )
         top = {
             inert.dotted((key,)): value for key, value in (inert.as_dict(self.reference.tree) or {}).items()
@@ -112,9 +115,10 @@ class TemplateBuilder:
         """The one section that is written, if it is only one."""
         if self.options["only"]:
             return section_for(self.options["only"], self._own, self.inputs.values())
-        return (
-            require_main(self.schema.sections, self.reference.path) if scope is Scope.MAIN_SECTION else None
-        )
+        if self.options["like"] and (why := self.reference.form.why_not_joined()):
+            raise InputError(why)
+        is_alone = scope is Scope.MAIN_SECTION or self.options["like"]
+        return require_main(self.schema.sections, self.reference.path) if is_alone else None
 
     def _add(self, tensor: Tensor, plan: TensorPlan, is_castable: bool) -> None:
         """Tensors that are stored at one place, in every checkpoint that they come from, share a slot."""
@@ -157,6 +161,11 @@ class TemplateBuilder:
         self, section: Section, names_in_inputs: list[dict[str, str | None]], matcher: Matcher
     ) -> None:
         ours = self.schema.sections[section.name]
+        if is_masters(section.name) and self.options["exclude"]:
+            raise InputError(
+                f"--exclude cannot tell which of the master weights in {self.reference.path} are meant, and "
+                "training would resume from those. Drop it, or --keep-optimizer."
+            )
         rule_of = self._rules(section, ours, matcher.excludes)
         found: list[dict[str, Stored]] = []
         for other, names in zip(self.inputs.values(), names_in_inputs, strict=True):
@@ -170,7 +179,11 @@ class TemplateBuilder:
             if rule is Rule.WATCH and any(theirs and theirs.dtype != own.dtype for theirs in stored):
                 self.notify(f"The dtype of {name!r} differs; the reference's tensor is kept.")
                 rule, stored = Rule.COPY, ()
-            is_castable = name not in section.packed and rules.is_castable(name, ours, rule)
+            is_castable = (
+                name not in section.packed
+                and not is_masters(section.name)
+                and rules.is_castable(name, ours, rule)
+            )
             plan = TensorPlan(
                 full_name(section.name, name),
                 section.name,

@@ -36,12 +36,18 @@ class Selection:
     notices: list[str] = field(default_factory=list)
     protected: list[File] = field(default_factory=list)  # What no output may replace.
     run_folders: list[File] = field(default_factory=list)  # The folders that were searched.
+    like: File | None = None
     metric: str | None = None  # What the sources' scores are of.
 
     def add_base(self, base: File) -> None:
         self.base = len(self.sources)
         self.sources.append(Source(base))
         self.protected.append(base)
+
+    def add_like(self, like: File) -> None:
+        """It is no source: only its form is used."""
+        self.like = like
+        self.protected.append(like)
 
     def slices(self, ranks: int) -> list[list[int]]:
         """Each rank's sources: disjoint, and as even as can be.

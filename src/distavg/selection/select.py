@@ -55,6 +55,8 @@ def select(found: Found, variants: list[Variant], options: Options) -> Selection
     )
     if options["base"]:
         selection.add_base(storage.stat(paths.clean(options["base"])))
+    if options["like"]:
+        selection.add_like(storage.stat(paths.clean(options["like"])))
     return selection
 
 

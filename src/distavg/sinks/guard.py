@@ -9,6 +9,7 @@ from distavg import storage
 from distavg.discovery.names import is_named_as_average
 from distavg.errors import InputError, OutputError
 from distavg.formats import registry
+from distavg.formats.checkpoint import Need
 from distavg.planning import record
 from distavg.selection.choices import Selection
 from distavg.storage import File, manifest, paths
@@ -101,7 +102,7 @@ def _is_training_checkpoint(file: File, runs: list[File]) -> bool:
 def record_of(file: File) -> dict[str, Any] | None:
     """The record of an output of ours, if its headers can be read."""
     try:
-        return record.parse(registry.read(file).record)
+        return record.parse(registry.read(file, Need.EVIDENCE).record)
     except InputError:
         return None
 

@@ -1,7 +1,7 @@
 """Averages that end in memory: as a dict, or in a live module."""
 
 import warnings
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar, cast
 
 import torch
 
@@ -45,13 +45,13 @@ def load_average(
     model: Module, inputs: Inputs, *, only: str | None = None, **options: "Unpack[ModelOptions]"
 ) -> Module:
     """Average one section, by default the main one, straight into `model`'s own tensors."""
-    warn(fill_module(model, inputs, {**options, "only": only}))
+    warn(fill_module(model, inputs, cast(Options, {**options, "only": only})))
     return model
 
 
 def fill_module(model: torch.nn.Module, inputs: Inputs, options: Options) -> list[str]:
     """Returns the notices."""
-    with start(_for_one_result(options)) as run:
+    with start(_for_memory(options)) as run:
         plan = run.plan_alone(run.find_and_select(inputs, None), Scope.MAIN_SECTION)
         sink = ModuleSink(plan.outputs[0].contents, model)
         try:
@@ -76,11 +76,17 @@ def read_weights(inputs: Inputs, only: str | None = None) -> tuple[dict[str, Any
 
 
 def _to_memory(inputs: Inputs, options: Options, scope: Scope = Scope.ALL) -> tuple[Any, list[str]]:
-    with start(_for_one_result(options)) as run:
+    with start(_for_memory(options)) as run:
         plan = run.plan_alone(run.find_and_select(inputs, None), scope)
         sink = CheckpointSink(plan.outputs[0].contents)
         report = run.fill(plan.selection, schedule(plan, [Target("memory", sink)]))
     return sink.value, report.notices
+
+
+def _for_memory(given: Options) -> Options:
+    if given.get("like"):
+        raise UsageError("--like gives the form of a file or a folder, so it needs an output path.")
+    return _for_one_result(given)
 
 
 def _for_one_result(given: Options) -> Options:

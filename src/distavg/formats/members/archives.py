@@ -8,7 +8,7 @@ from distavg import storage
 from distavg.errors import FormatError
 from distavg.formats import zip_archive
 from distavg.formats.base import FileFormat
-from distavg.formats.checkpoint import Checkpoint, Extents
+from distavg.formats.checkpoint import Checkpoint, Extents, Need
 from distavg.formats.contents import Contents
 from distavg.formats.footprint import check_tensor_count
 from distavg.formats.headers import Window, truncated
@@ -21,7 +21,9 @@ _BLOCK = 512  # Of a tar.
 
 
 def _read(window: Window, format_name: str, files: dict[str, File], extents: Extents) -> Checkpoint:
-    return reading.read(MembersForm(window.file.path, format_name, needs_every_member=True), files, extents)
+    return reading.read(
+        MembersForm(window.file.path, format_name, needs_every_member=True), files, extents, Need.WEIGHTS
+    )
 
 
 def _read_zip(window: Window, extents: Extents, _: int) -> Checkpoint:

@@ -2,15 +2,18 @@
 
 import posixpath
 import re
+from collections.abc import Collection
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from distavg import frameworks
-from distavg.formats import safetensors, torch_save
+from distavg.errors import listing
+from distavg.formats import dcp, safetensors, torch_save
 from distavg.formats.checkpoint import Form
+from distavg.formats.sharded.joined import Joined
 from distavg.storage import File
 
-HUGGING_FACE, FOLDER = "Hugging Face folder", "folder"
+HUGGING_FACE, DCP_FOLDER, FOLDER = "Hugging Face folder", "DCP folder", "folder"
 WEIGHT_FORMATS = (torch_save.ZIP, torch_save.LEGACY, safetensors.FORMAT)
 _SUFFIXES = {re.escape(suffix) for known in WEIGHT_FORMATS for suffix in known.suffixes}
 WEIGHT_FILE = re.compile(rf"(.+?)({'|'.join(_SUFFIXES)})")
@@ -40,14 +43,32 @@ class Component:
 
     files: dict[str, Form]  # Its weight files, or its DCP folder, by their names in the checkpoint.
     index: ShardIndex | None = None
+    joined: Joined | None = None  # If it was joined from shards. `files` then has any whole copy beside them.
+    copy: dict[str, Any] | None = None  # The tensors of that copy, by name.
+    new_folder: str = ""  # Without `files`: where a whole model goes.
 
     @property
     def folder(self) -> str:
+        if not self.files:
+            return self.new_folder
         return posixpath.dirname(self.index.name if self.index else next(iter(self.files)))
+
+    def members(self, names: Collection[str]) -> list[str]:
+        """Those of the checkpoint's members that it is made of."""
+        own = {
+            *self.files,
+            *(self.joined.files if self.joined else ()),
+            *([self.index.name] if self.index else ()),
+        }
+        return [
+            name
+            for name in names
+            if name in own or (posixpath.dirname(name) in own and dcp.is_own_file(name))
+        ]
 
     @property
     def is_hugging_face(self) -> bool:
-        return bool(self.index) or is_entry_file(posixpath.basename(next(iter(self.files))))
+        return bool(self.index) or any(is_entry_file(posixpath.basename(name)) for name in self.files)
 
 
 @dataclass
@@ -69,9 +90,30 @@ class MembersForm(Form):
     def of_section(self, section: str) -> Form:
         """A Hugging Face model takes its config along. Any other is one file."""
         component = self.component_of(section)
-        is_folder = component.is_hugging_face and self.format in (HUGGING_FACE, FOLDER)
-        return self if is_folder or component.index else next(iter(component.files.values()))
+        is_folder = component.is_hugging_face and self.format in (HUGGING_FACE, DCP_FOLDER, FOLDER)
+        return (
+            self
+            if is_folder or component.index or not component.files
+            else next(iter(component.files.values()))
+        )
+
+    def why_not_joined(self) -> str | None:
+        files = [
+            name for component in self.components.values() if not component.joined for name in component.files
+        ]
+        shards = [name for name in files if frameworks.PIECE_FILE.search(name)]
+        if len(shards) < 2:
+            return None
+        converters = (
+            text for pattern, text in frameworks.CONVERTERS.items() if re.search(pattern, shards[0])
+        )
+        tool = next(converters, "the tool of the framework that wrote them")
+        return (
+            f"{self.path} has shards ({listing(shards, 2)}) that do not say how they fit together. "
+            f"Average them into a folder, and join that with {tool}."
+        )
 
     @property
     def has_optimizer_files(self) -> bool:
-        return bool(self.optimizer_files) or self.format == HUGGING_FACE
+        has_shards = any(component.joined for component in self.components.values())
+        return bool(self.optimizer_files) or has_shards or self.format == HUGGING_FACE

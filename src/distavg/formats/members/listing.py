@@ -53,7 +53,7 @@ class Members:
         has_model = any(map(is_entry_file, inside))
         for name in paths.in_natural_order(inside):
             file = inside[name]
-            is_dcp = dcp.METADATA in inside and (name == dcp.METADATA or name.endswith(dcp.DATA_SUFFIX))
+            is_dcp = any(map(dcp.is_metadata, inside)) and dcp.is_own_file(name)
             if is_dcp or (has_model and (name in CONFIGS or is_entry_file(name))):
                 self.files[f"{link}/{name}"] = file
             else:

@@ -7,6 +7,7 @@ from collections.abc import Collection
 from distavg import frameworks
 from distavg.errors import FormatError
 from distavg.formats import dcp
+from distavg.formats.checkpoint import Need
 from distavg.formats.members import indexes
 from distavg.formats.members.form import INDEX, SHARD, WEIGHT_FILE, MembersForm, ShardIndex, is_entry_file
 from distavg.formats.members.listing import CONFIGS
@@ -21,12 +22,12 @@ _SIDE_FILE_BYTES = 256 << 20
 EntryFile = str | ShardIndex  # What a loader would open first.
 
 
-def sort_members(files: dict[str, File], form: MembersForm) -> dict[str, EntryFile]:
+def sort_members(files: dict[str, File], form: MembersForm, need: Need) -> dict[str, EntryFile]:
     """Put into `form` all that is no model. Returns each component's entry file, the main one first."""
-    entry_files = _entry_files(files, form)
+    entry_files = _entry_files(files, form, need)
     claimed = {name for entry in entry_files.values() for name in _files_of(entry, files)}
     for name, file in files.items():
-        if name not in claimed and name not in form.left_out:
+        if name not in claimed and name not in form.left_out and name not in form.optimizer_files:
             set_aside(name, file, form, _is_optimizers(name))
     if "adapter" in entry_files and "model" not in entry_files:
         entry_files["model"] = entry_files.pop("adapter")
@@ -60,13 +61,19 @@ def _is_optimizers(name: str) -> bool:
     return is_by_folder or frameworks.OPTIMIZER_FILE.fullmatch(base_name) is not None
 
 
-def _entry_files(files: dict[str, File], form: MembersForm) -> dict[str, EntryFile]:
+def _entry_files(files: dict[str, File], form: MembersForm, need: Need) -> dict[str, EntryFile]:
     has_whole_model = any(is_entry_file(name) for name in files if "/" not in name)
     by_component: dict[str, list[str]] = {}
     for name in files:
-        if has_whole_model and frameworks.RESUME_COPY.fullmatch(name):
-            form.left_out[name] = "the trainer's own copy, for resuming"
-        elif not _is_optimizers(name) and (component := _component_name(name)):
+        if need is Need.RESUMING:
+            is_wanted = not _is_optimizers(name) or bool(
+                frameworks.MASTER_FILE.fullmatch(posixpath.basename(name))
+            )
+        elif has_whole_model and frameworks.RESUME_COPY.fullmatch(name):
+            is_wanted, form.optimizer_files[name] = False, files[name]
+        else:
+            is_wanted = not _is_optimizers(name)
+        if is_wanted and (component := _component_name(name)):
             by_component.setdefault(component, []).append(name)
     read = {name: indexes.read(name, files[name]) for name in files if INDEX.fullmatch(name)}
     shards = {shard for index in read.values() for shard in index.shard_of.values()}
@@ -84,15 +91,16 @@ def _files_of(entry: EntryFile, files: Collection[str]) -> list[str]:
     if isinstance(entry, ShardIndex):
         return [entry.name, *set(entry.shard_of.values())]
     folder, base_name = posixpath.split(entry)
-    if base_name != dcp.METADATA:
+    if not dcp.is_metadata(base_name):
         return [entry]
-    return [entry, *(n for n in files if n.endswith(dcp.DATA_SUFFIX) and posixpath.dirname(n) == folder)]
+    inside = (name for name in files if posixpath.dirname(name) == folder)
+    return [name for name in inside if dcp.is_own_file(name)]
 
 
 def _component_name(name: str) -> str | None:
     """`unet/diffusion_pytorch_model.fp16.safetensors` is the component `unet.fp16`."""
     folder, base_name = posixpath.split(name)
-    if base_name == dcp.METADATA:
+    if dcp.is_metadata(base_name):
         return folder or "model"
     if frameworks.SETTINGS_FILE.fullmatch(base_name):
         return None
@@ -113,6 +121,8 @@ def _component_name(name: str) -> str | None:
 
 def _choose(component: str, names: list[str], form: MembersForm) -> dict[str, str]:
     """Like the loaders, prefer safetensors to the same weights in a .bin. Other files are other models."""
+    if dcp.is_metadata(posixpath.basename(names[0])):  # Each rank may have one.
+        names = names[:1] + [name for name in names if not dcp.is_metadata(posixpath.basename(name))]
     usual = [name for name in names if ".safetensors" in name or ".bin" in name]
     preferred = [name for name in usual if ".safetensors" in name] or usual or names[:1]
     if len(preferred) > 1:

@@ -6,11 +6,11 @@ from typing import Any
 
 from distavg import frameworks
 from distavg.errors import listing
-from distavg.formats import base, dcp, safetensors, torch_save
-from distavg.formats.checkpoint import Form
+from distavg.formats import base
 from distavg.formats.contents import Contents
-from distavg.formats.layout import FileLayout, Hole, Layout, RecordText
-from distavg.formats.members.form import WEIGHT_FILE, WEIGHT_FORMATS, Component, MembersForm, ShardIndex
+from distavg.formats.layout import FileLayout, Layout, RecordText
+from distavg.formats.members.form import WEIGHT_FILE, WEIGHT_FORMATS, MembersForm
+from distavg.formats.members.models import add_model
 from distavg.formats.members.sorting import OTHER_WEIGHTS
 from distavg.report import EntrySummary
 from distavg.storage import File, paths
@@ -33,7 +33,7 @@ def lay_out(path: str, contents: Contents, record: RecordText) -> Layout:
     layout = Layout({name: _side_file(name, file, form, contents.dtype) for name, file in copied.items()})
     entry_files: dict[str, FileLayout] = {}
     for component, tree in models:
-        entry_files |= _add_component(layout, component, tree, contents)
+        entry_files |= add_model(layout, component, tree, contents)
     layout.files = {
         name[len(root) :].lstrip("/"): items for name, items in (layout.files | entry_files).items()
     }
@@ -44,7 +44,11 @@ def lay_out(path: str, contents: Contents, record: RecordText) -> Layout:
     layout.notices += filter(
         None, (hint(layout.files, paths.name(path)) for hint in frameworks.LOADING_HINTS)
     )
+    shards = (name for component, _ in models if component.joined for name in component.joined.files)
     layout.members = account_for(form, copied, left_out)
+    layout.members += [
+        EntrySummary(name, "left out", 0, 0, "for resuming") for name in shards if name not in layout.files
+    ]
     return layout
 
 
@@ -56,29 +60,6 @@ def account_for(form: MembersForm, copied: dict[str, File], left_out: dict[str, 
         for name, reason in (reasons | form.skipped | left_out).items()
         if name not in copied
     ]
-
-
-def _add_component(
-    layout: Layout, component: Component, tree: Any, contents: Contents
-) -> dict[str, FileLayout]:
-    """Add its data to the layout, and return the file that a loader opens first."""
-    first, like = next(iter(component.files.items()))
-    if like.format == dcp.FORMAT.name:
-        files = {
-            posixpath.join(first, name): items
-            for name, items in dcp.file_layouts(tree, like, contents).items()
-        }
-        entry_file = dict([files.popitem()])
-        layout.files |= files
-        return entry_file
-    trees = _by_file(tree, component)
-    weights = {
-        name: _weight_file(trees[name], like, contents, layout) for name, like in component.files.items()
-    }
-    if not component.index:
-        return weights
-    layout.files |= weights
-    return {component.index.name: _index_file(component.index, trees, weights)}
 
 
 def _hides_weights(name: str, file: File, form: MembersForm) -> bool:
@@ -114,31 +95,3 @@ def _with_dtype(config: Any, dtype: str) -> Any:
         key: dtype if key in frameworks.DTYPE_SETTINGS and value else _with_dtype(value, dtype)
         for key, value in config.items()
     }
-
-
-def _by_file(tree: Any, component: Component) -> dict[str, Any]:
-    """A tensor that the reference does not have goes into the last shard."""
-    if not component.index:
-        return dict.fromkeys(component.files, tree)
-    trees: dict[str, Any] = {name: {} for name in component.files}
-    last = next(reversed(trees))
-    for name, value in tree.items():
-        trees[component.index.shard_of.get(name, last)][name] = value
-    return trees
-
-
-def _weight_file(tree: Any, like: Form, contents: Contents, layout: Layout) -> FileLayout:
-    if like.format != safetensors.FORMAT.name:
-        return torch_save.file_layout(tree, contents.slot)
-    layout.notices += safetensors.notices_for(tree)
-    return safetensors.file_layout(tree, contents, like.metadata)
-
-
-def _index_file(index: ShardIndex, trees: dict[str, Any], weights: dict[str, FileLayout]) -> FileLayout:
-    folder = posixpath.dirname(index.name) or "."
-    weight_map = {name: posixpath.relpath(shard, folder) for shard, tree in trees.items() for name in tree}
-    total = sum(item.size for items in weights.values() for item in items if isinstance(item, Hole))
-    stated = index.fields.get("metadata")
-    metadata = (stated if isinstance(stated, dict) else {}) | {"total_size": total}
-    fields = index.fields | {"metadata": metadata, "weight_map": weight_map}
-    return [json.dumps(fields, indent=2, sort_keys=True).encode() + b"\n"]

@@ -4,7 +4,7 @@ import io
 import math
 import pickle
 from collections import OrderedDict
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import lru_cache
 from typing import Any
 
@@ -34,16 +34,30 @@ def _tuple(value: Any) -> Shape:
     return tuple(value.args[0] if type(value) is Node else value)  # A Node is a torch.Size.
 
 
+class Record:
+    """Stands in for a small class of torch's, of which a pickle has many. It keeps its slots alone."""
+
+    __slots__: tuple[str, ...] = ()
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        for name in self.__slots__:
+            setattr(self, name, state.get(name))
+
+
 class _Unpickler(pickle.Unpickler):
-    def __init__(self, data: bytes, locate: Locate | None, texts: list[LongText]) -> None:
+    def __init__(
+        self, data: bytes, locate: Locate | None, texts: list[LongText], classes: Mapping[str, type]
+    ) -> None:
         super().__init__(io.BytesIO(data), encoding="latin1")  # The encoding is for Python 2's strings.
-        self._locate, self._texts = locate, texts
+        self._locate, self._texts, self._classes = locate, texts, classes
 
     def find_class(self, module: str, name: str) -> Any:
         if (module, name) == ("collections", "OrderedDict"):
             return OrderedDict
         if module in ("torch._utils", "torch._tensor", "torch.tensor") and name in _BUILDERS:
             return _BUILDERS[name]
+        if name in self._classes and module.partition(".")[0] == "torch":
+            return self._classes[name]
         return named(module, name)
 
     def persistent_load(self, saved: Any) -> Any:
@@ -132,7 +146,7 @@ _BUILDERS = {
 }
 
 
-def loads(data: bytes, locate: Locate | None = None) -> Any:
+def loads(data: bytes, locate: Locate | None = None, classes: Mapping[str, type] | None = None) -> Any:
     """The opcodes are scanned first: the unpickler allocates whatever a length or a memo index asks for."""
     view, position = memoryview(data), 0
     pieces: list[bytes | memoryview] = []
@@ -143,4 +157,4 @@ def loads(data: bytes, locate: Locate | None = None) -> Any:
             texts.append(LongText(view[start:end]))
             position = end
     shortened = b"".join([*pieces, view[position:]]) if texts else data
-    return _Unpickler(shortened, locate, texts).load()
+    return _Unpickler(shortened, locate, texts, classes or {}).load()

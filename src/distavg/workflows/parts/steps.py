@@ -18,6 +18,7 @@ from distavg.errors import (
     redact,
 )
 from distavg.formats import registry
+from distavg.formats.checkpoint import Form
 from distavg.formats.contents import Contents
 from distavg.formats.layout import RecordText
 from distavg.options import Options, PathLike, resolve
@@ -82,6 +83,8 @@ def split(inputs: Sequence[str], output: PathLike | None, parts: int, given: Opt
         "checkpoints": list(map(asdict, summary.outputs[0].checkpoints)),
         "metric": selection.metric,
     }
+    if selection.like:
+        options["like"] = paths.absolute(selection.like.path)
     split_file = SplitFile.of(fields, options, report)
     if target.action is Action.SKIP:
         return Split(split_file.folder, None, summary)
@@ -134,7 +137,7 @@ def run_part(folder: PathLike, index: int, progress: Progress | None = None) -> 
     if index not in split_file.parts:
         raise UsageError(f"This plan has the parts 0 to {split_file.parts[-1]}, and no part {index}.")
     # The merge does the rest. It may be only the real reference that has what --exclude and --section name.
-    options = split_file.options(base=None, dtype=None, keep_optimizer=False)
+    options = split_file.options(base=None, dtype=None, like=None)
     path, share = split_file.part_path(index), split_file.share(index)
     coefficients = {k: source["coefficient"] / share for k, source in enumerate(split_file.sources_of(index))}
     sources = [split_file.unchanged_source(number) for number in split_file.fields["slices"][index]]
@@ -169,7 +172,9 @@ def _as_part(contents: Contents, path: str, split_file: SplitFile) -> Contents:
         tensor: slot.cast("float64" if slot.dtype == "float64" else accumulate)
         for tensor, slot in contents.slots.items()
     }
-    return replace(contents, tree=tree, slots=slots)
+    return replace(
+        contents, form=Form(path, contents.form.format), tree=tree, slots=slots, keep_optimizer=False
+    )
 
 
 def merge(folder: PathLike, progress: Progress | None = None, force: bool = False) -> Report:
@@ -226,6 +231,8 @@ def _sum_parts(split_file: SplitFile, force: bool, progress: Progress | None) ->
     )
     if options["base"]:
         selection.add_base(split_file.unchanged_source(len(fields["sources"]) - 1).file)
+    if options["like"]:
+        selection.add_like(storage.stat(str(options["like"])))
     with start(options) as run:
         plan = run.plan_alone(selection)
         plan = replace(plan, outputs=[replace(plan.outputs[0], record=fields["record"])])
