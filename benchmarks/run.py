@@ -91,8 +91,8 @@ def serving(folder: Path) -> Iterator[str]:
 
 def beside(entrant: Entrant, revision: str, folder: Path) -> Entrant:
     """The same command, with distavg as it was at a git revision."""
-    source = folder.with_name("revision")
-    source.mkdir(exist_ok=True)
+    source = folder.with_name(f"revision-{revision}")
+    source.mkdir(parents=True, exist_ok=True)
     archive = subprocess.check_output(["git", "-C", HERE.parent, "archive", revision, "src"])
     subprocess.run(["tar", "-x", "-C", source], input=archive, check=True)
     command = [part.replace("/outputs/", "/outputs/earlier-") for part in entrant.command]

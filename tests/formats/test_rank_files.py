@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 import torch
+import torch.distributed.checkpoint as dcp
 from helpers import assert_is_average, files_under, load, save, t
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -123,6 +124,24 @@ def test_pipeline_layers_are_mirrored_with_their_masters_and_never_joined():
     with pytest.raises(distavg.MismatchError, match="not cut into the same shards") as refusal:
         distavg.plan("run", missing="average")
     assert not refusal.value.advice
+
+
+@pytest.mark.parametrize("is_diverged", [False, True])
+def test_the_padding_of_megatrons_buckets_may_hold_anything(is_diverged):
+    bucket = "optimizer.distributed.dp_group_idx_0.gbuf_idx_0.bucket_idx_0.param"
+    for step, garbage in ((1, math.nan), (3, 5.0)):
+        weight = garbage if is_diverged else step
+        state = {"fc.weight": t(weight), bucket: t(weight, garbage)}
+        dcp.save(
+            state, checkpoint_id=f"run/iter_{step}", planner=dcp.DefaultSavePlanner(flatten_state_dict=False)
+        )
+    if is_diverged:
+        with pytest.raises(distavg.InputError, match=r"'fc.weight' holds a NaN"):
+            distavg.average("run", "out", keep_optimizer=True)
+    else:
+        distavg.average("run", "out", keep_optimizer=True)
+        dcp.load(state, checkpoint_id="out")
+        assert state[bucket].tolist() == [2, 0]
 
 
 @settings(deadline=None, database=None)

@@ -130,10 +130,12 @@ def test_their_scores_are_read(real_runs, name, metric):
     assert [each.score for each in plan.outputs[0].checkpoints] == [row["scores"][metric] for row in truth]
 
 
-def test_lightnings_folder_as_one_file_has_its_envelope(real_runs):
-    distavg.average(real_runs / "lightning-dcp" / "run", "out.ckpt")
-    assert (load("out.ckpt")["global_step"], load("out.ckpt")["pytorch-lightning_version"]) == (12, "2.6.6")
-    assert_is_mean(load("out.ckpt")["state_dict"], real_runs / "lightning-dcp")
+def test_lightnings_ckpt_stays_a_folder_and_one_file_has_its_envelope(real_runs):
+    for output in ("out.ckpt", "out.pt"):
+        distavg.average(real_runs / "lightning-dcp" / "run", output)
+    assert "meta.pt" in os.listdir("out.ckpt")
+    assert (load("out.pt")["global_step"], load("out.pt")["pytorch-lightning_version"]) == (12, "2.6.6")
+    assert_is_mean(load("out.pt")["state_dict"], real_runs / "lightning-dcp")
 
 
 def tensors_under(tree, path=""):
@@ -212,7 +214,7 @@ def test_of_zero_3_only_the_masters_are_read(real_runs):
     )
 
 
-def test_zero_2_zero_3_and_fsdp_are_one_kind_of_input(real_runs):
+def test_zero_2_zero_3_and_dcp_are_one_kind_of_input(real_runs):
     names = ["deepspeed-zero2", "deepspeed-zero3", "dcp-hf-shards"]
     inputs = [distavg.plan(real_runs / name / "run").outputs[0].reference for name in names]
     distavg.average(inputs, "out.safetensors")

@@ -31,6 +31,7 @@ class Schema:
     packed: dict[str, dict[str, str]]  # By section, as in `Section`.
     models: tuple[str, ...] = ()  # As in `Checkpoint`.
     may_lack: str = ""  # Likewise.
+    is_joined: bool = False
 
 
 class Index(NamedTuple):
@@ -167,6 +168,7 @@ class Catalog:
             {name: section.packed for name, section in sections.items()},
             checkpoint.models,
             checkpoint.may_lack,
+            checkpoint.is_joined,
         )
         tokenizer_files = {
             match[match.lastindex or 0]: file

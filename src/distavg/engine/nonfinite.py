@@ -36,7 +36,15 @@ def mend(piece: Piece, row: Row, total: Array, arrays: Arrays, reader: Callable[
     recipe = piece.recipe
     limit = DTYPES[recipe.write].limit or math.inf
     result = arrays.to_numpy(total).astype(np.float64)
-    suspects = _read_again(piece, row, np.flatnonzero(~(np.abs(result) < limit)), arrays, reader)
+    places = np.flatnonzero(~(np.abs(result) < limit))
+    result[places] = 0 if recipe.has_padding else _mended(piece, row, places, limit, arrays, reader)
+    total[...] = arrays.widen(result.astype(recipe.sum).data.cast("B"), recipe.sum, recipe.sum)
+
+
+def _mended(
+    piece: Piece, row: Row, places: Any, limit: float, arrays: Arrays, reader: Callable[[int], SourceReader]
+) -> Any:
+    recipe, suspects = piece.recipe, _read_again(piece, row, places, arrays, reader)
     was_finite = suspects.culprit == _NONE
     if (index := _first(~was_finite & ~suspects.is_shared)) is not None:
         source = reader(int(suspects.culprit[index]))
@@ -58,8 +66,7 @@ def mend(piece: Piece, row: Row, total: Array, arrays: Arrays, reader: Callable[
             f"{_name_at(piece, suspects.places[index])!r} comes to {mended[index]:.6g}, which overflows "
             f"{recipe.write}. Choose a wider --dtype."
         )
-    result[suspects.places] = mended
-    total[...] = arrays.widen(result.astype(recipe.sum).data.cast("B"), recipe.sum, recipe.sum)
+    return mended
 
 
 def _read_again(

@@ -93,6 +93,7 @@ class Checkpoint:
     models: tuple[str, ...] = ()  # The names of the members that `trees` come from, also of a lone one.
     envelopes: list[Any] = field(default_factory=list)  # The trees of members that hold no model.
     may_lack: str = ""  # If nothing says how many shards it has: the one that would come next.
+    is_joined: bool = False  # Whether a model of it was put together from shards.
     is_partial: bool = False  # Whether more would be read for another need.
 
     @property

@@ -93,6 +93,9 @@ def output_format(path: str, contents: Contents) -> Format:
     """The one that the path's suffix names, or else the reference's."""
     name, inherited = paths.name(path), _references_format(contents)
     named = next((known for known in FILE_FORMATS if name.endswith(known.suffixes)), inherited)
+    own_suffix = SUFFIX.search(paths.name(contents.form.path))
+    if isinstance(inherited, FolderFormat) and own_suffix and name.endswith(own_suffix[0]):
+        return inherited  # Lightning's folders are named as its files are.
     is_other_archive = named is not inherited and isinstance(named, FileFormat) and named.is_archive
     if is_other_archive or name.lower().endswith(_NEVER_WRITTEN):
         stem, suffix = posixpath.splitext(name)

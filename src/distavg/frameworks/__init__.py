@@ -83,7 +83,7 @@ TIED_HEAD, EMBEDDING, TIE_SETTINGS = _pattern("tied_heads"), _pattern("embedding
 is_counter, is_derived, is_scaled = _TensorKind("counters"), _TensorKind("derived"), _TensorKind("scaled")
 OPTIONAL, PACKED = _pattern("optional"), _pattern("packed")
 PACKED_CONTAINERS = _pooled("packed_containers")
-OPAQUE, VARIANCES = _pooled("opaque"), _pooled("variances")
+OPAQUE, VARIANCES, PADDED = _pooled("opaque"), _pooled("variances"), _pooled("padded")
 RENAMING = [framework.name for framework in ALL if framework.renames_tensors]
 
 ADAPTER_TENSOR, ADAPTER_CONFIGS = _pattern("adapter_tensors"), _pooled("adapter_configs")

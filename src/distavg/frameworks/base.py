@@ -131,6 +131,7 @@ class Framework:
     derived: tuple[TensorNames, ...] = ()  # Never averaged, since the mean would not be of their kind.
     optional: Patterns = ()  # Inputs may differ in having them at all.
     opaque: tuple[str, ...] = ()  # Endings of entries that are one value, whatever they hold.
+    padded: tuple[str, ...] = ()  # Endings of flat master weights that have uninitialised memory in them.
     variances: tuple[str, ...] = ()  # Endings of tensors that cannot be negative.
     packed_containers: tuple[str, ...] = ()  # In the names of entries that hold one quantized layer.
     packed: Patterns = ()  # Integer tensors that hold quantized weights.

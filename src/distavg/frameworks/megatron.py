@@ -27,6 +27,7 @@ FRAMEWORK = Framework(
         r".*\b(optimizer\.distributed|distrib_optim|param_state)\..*\.param",
     ),
     world_sizes=("tensor_model_parallel_size", "pipeline_model_parallel_size"),
+    padded=(".param",),
     converters={r"mp_rank_\d+(_\d+)?/": "Megatron's tools/checkpoint/convert.py"},
     loading_hint=_loading_hint,
 )

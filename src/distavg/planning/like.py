@@ -1,5 +1,6 @@
 """`--like`: one section of the average, in the form of another checkpoint."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
@@ -10,7 +11,7 @@ from distavg.discovery.sections import Section, find_structure, main_section
 from distavg.errors import InputError, MismatchError, listing
 from distavg.formats import inert
 from distavg.formats.blocks import Stored, Tensor, byte_size, dense_strides
-from distavg.formats.boxes import Box, cropped
+from distavg.formats.boxes import boxes_of_range, cropped
 from distavg.formats.checkpoint import Checkpoint, Extents
 from distavg.formats.contents import Slot
 from distavg.formats.dtypes import FLOATS, SIZES
@@ -19,7 +20,7 @@ from distavg.planning.output_plan import Template
 from distavg.planning.pairing import NamedSchema
 
 _MOST_OTHER_BYTES = 64 << 20  # Of the tensors in its envelope, which are held in memory.
-_SAMPLE = 256
+_SAMPLES = 16
 
 
 def dress(template: Template, reference: Checkpoint, like: Checkpoint) -> Template:
@@ -104,15 +105,19 @@ class _Fitter:
         )
 
     def _sources(self, target: Section) -> dict[str, str]:
-        """For each of its names that the average can fill, the average's."""
+        """For each of its names that the average can fill, the average's. Tied names get the first's."""
         theirs, pairs = target.stored(), self.compare(target).pairs
-        # Where its tensors have no blocks yet, equal shapes are no ties.
-        by_tie = {theirs[name]: own for name, own in reversed(pairs.items()) if theirs[name].blocks}
+        # Tensors that have no blocks yet, or no elements, are not tied by being equal.
+        tied = {
+            theirs[name]: own
+            for name, own in reversed(pairs.items())
+            if theirs[name].blocks and byte_size(theirs[name])
+        }
         by_stored = {stored: name for name, stored in self._stored.items()}
         sources = {}
         for name, stored in theirs.items():
             embedding = heads.embedding_for(name, stored, self._stored) if _ties(self._reference) else None
-            if own := pairs.get(name) or by_tie.get(stored) or (embedding and by_stored[embedding]):
+            if own := tied.get(stored) or pairs.get(name) or (embedding and by_stored[embedding]):
                 sources[name] = own
         return sources
 
@@ -123,7 +128,8 @@ class _Fitter:
         extra = [
             name for name, slot in self._ours.items() if slot not in used and not rules.is_optional(name)
         ]
-        extra = [name for name in extra if not self._is_tied_copy(name, theirs)]
+        in_place_of = {own: sources[name] for name, own in self.compare(target).pairs.items()}
+        extra = [name for name in extra if not self._is_copy(name, in_place_of.get(name), theirs)]
         reshaped = [
             f"{name} is {list(self._ours[own].shape)}, not {list(theirs[name].shape)}"
             for name, own in sources.items()
@@ -133,16 +139,17 @@ class _Fitter:
         found = [f"{what} {listing(names, 8)}." for what, names in kinds.items() if names]
         return " ".join([f"The average does not fit --like {self._like.path}.", *found]) if found else None
 
-    def _is_tied_copy(self, name: str, theirs: Mapping[str, Stored]) -> bool:
-        """Sharded trainers save a tied head once more. It is one only if it has the embedding's values."""
-        head = self._stored[name]
-        embedding = heads.embedding_for(name, head, self._stored)
-        if (
-            not (embedding and _ties(self._like) and heads.embedding_for(name, head, theirs))
-            or self._from_base
-        ):
+    def _is_copy(self, name: str, tied_to: str | None, theirs: Mapping[str, Stored]) -> bool:
+        """A tied tensor may be saved under each name. One is left out only if it has the other's values."""
+        own = self._stored[name]
+        if tied_to:
+            original: Stored | None = self._stored[tied_to]
+        else:
+            is_omitted = _ties(self._like) and heads.embedding_for(name, own, theirs)
+            original = heads.embedding_for(name, own, self._stored) if is_omitted else None
+        if original is None or original[:2] != own[:2] or self._from_base:
             return False
-        return _sample(head, self._reference.extents) == _sample(embedding, self._reference.extents)
+        return _sample(own, self._reference.extents) == _sample(original, self._reference.extents)
 
     def slots_for(self, target: Section) -> dict[Tensor, Slot]:
         slots = {}
@@ -162,15 +169,16 @@ def _ties(checkpoint: Checkpoint) -> bool:
     return bool(heads.is_tied(NamedSchema(Schema({}, {}), checkpoint.path, checkpoint.configs), default=True))
 
 
-def _sample(stored: Stored, extents: Extents) -> bytes:
-    """The start of its middle row."""
-    first = stored.blocks[0].shape[-1]
-    box = Box(
-        (stored.shape[0] // 2, *(0 for _ in stored.shape[1:])),
-        (*(1 for _ in stored.shape[1:]), min(_SAMPLE, first)),
+def _sample(stored: Stored, extents: Extents) -> list[bytes]:
+    """Some elements, spread over the tensor."""
+    count = math.prod(stored.shape)
+    boxes = (
+        box
+        for n in range(_SAMPLES)
+        for box in boxes_of_range(stored.shape, count * n // _SAMPLES, count * n // _SAMPLES + 1)
     )
-    blocks = cropped(stored, box).blocks
-    return b"".join(extents.read(b.extent, b.offset, b.shape[-1] * SIZES[stored.dtype]) for b in blocks)
+    blocks = (cropped(stored, box).blocks[0] for box in boxes)
+    return [extents.read(block.extent, block.offset, SIZES[stored.dtype]) for block in blocks]
 
 
 def _other_tensors(

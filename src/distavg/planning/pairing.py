@@ -40,9 +40,11 @@ def compares_members(ours: NamedSchema, theirs: NamedSchema) -> bool:
 
 
 def _have_same_members(ours: NamedSchema, theirs: NamedSchema) -> bool:
-    """A plain file fits any one member."""
+    """A plain file fits any one member, and so does a model whose name is only its trainer's choice."""
     own, their = ours.schema.models, theirs.schema.models
     if not (own and their):
+        return True
+    if len(own) == len(their) == 1 and (ours.schema.is_joined or theirs.schema.is_joined):
         return True
     return len(own) == len(their) and all(
         is_same_but_for_step(one, ours.path, other, theirs.path)

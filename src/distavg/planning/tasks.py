@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from distavg import frameworks
+from distavg.discovery.sections import is_masters
 from distavg.errors import UsageError
 from distavg.formats.blocks import Shape, Stored
 from distavg.formats.boxes import Box, cropped
@@ -37,6 +38,7 @@ class Recipe(NamedTuple):
     sum: str
     write: str
     variance: str | None  # If these rows could make a variance negative: the ending of its name.
+    has_padding: bool = False  # Which may hold anything. A NaN in the weights shows in the model's too.
 
 
 class Task(NamedTuple):
@@ -81,9 +83,10 @@ def make_tasks(plan: RunPlan, outputs: Sequence[tuple[OutputPlan, Sequence[Slot]
         name, slot = wanted.plan.name, wanted.slot
         dtypes = frozenset([stored.dtype for stored in wanted.stored.values()])
         variance = _variance_ending(name)
-        key = (wanted.plan.rule, wanted.rows, dtypes, slot.dtype, variance)
+        has_padding = name.endswith(frameworks.PADDED) and is_masters(wanted.plan.section or "")
+        key = (wanted.plan.rule, wanted.rows, dtypes, slot.dtype, variance, has_padding)
         if key not in recipes:
-            recipes[key] = _recipe(wanted, dtypes, variance, accumulate)
+            recipes[key] = _recipe(wanted, dtypes, variance, accumulate)._replace(has_padding=has_padding)
         recipe = recipes[key]
         tasks.append(
             Task(name, slot.shape, slot.strides, slot.size // SIZES[recipe.write], wanted.stored, recipe)

@@ -120,6 +120,7 @@ def read(
         shards.join_files(checkpoint, form, singles)
     for folder, joined in partitioned.items():
         shards.add_zero(checkpoint, form, folder, joined, need is Need.RESUMING)
+    checkpoint.is_joined = bool(checkpoint.lazy) or any(model.joined for model in form.components.values())
     checkpoint.name_trees()
     for name, file in form.side_files.items():
         if posixpath.basename(name) in CONFIGS:
