@@ -246,6 +246,7 @@ def example_files(repository):
         Path(save({"w": t(k)}, f"exp/{k}.pt")).with_suffix(".yaml").write_text(
             f"epoch: {k}\ncv_loss: {1 / k}\n"
         )
+    write("base-model/config.json", '{"model_type": "net"}')
     Path("paths.txt").write_text("run/step_100.pt\nrun/step_200.pt\n")
     Path("jobs.txt").write_text("run/ --last 2 -o job.pt\n")
 
