@@ -406,7 +406,11 @@ def test_a_variance_may_not_come_out_negative(save_run):
 @pytest.mark.parametrize(
     ("checkpoint", "name", "message"),
     [
-        ({"module": {"a.weight": torch.empty(0), "b.weight": torch.empty(0)}}, "a.pt", "zero_to_fp32.py"),
+        (
+            {"module": {"a.weight": torch.empty(0), "b.weight": torch.empty(0)}},
+            "a.pt",
+            "with its optimizer files",
+        ),
         ({"module": {"a.weight": t(1)}}, "mp_rank_01_model_states.pt", "one rank's shard"),
         (
             {"module": {"a.weight": t(1)}, "mp_world_size": 2},

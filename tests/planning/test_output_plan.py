@@ -13,7 +13,7 @@ import torch.distributed.checkpoint as dcp
 from helpers import Net, files_under, load, pack, save, save_folders, t, train
 
 import distavg
-from distavg.formats import registry
+from distavg.formats import members, registry
 from distavg.options import resolve
 from distavg.run import Run
 
@@ -80,7 +80,8 @@ CASES = {
     ],
     "torch (legacy)": [(lambda: torch_files(_use_new_zipfile_serialization=False), "out", {})],
     "safetensors": [(safetensors_files, "out.safetensors", {})],
-    "DCP folder": [(dcp_folders, "out", {}), (dcp_folders, "out", {"only": "model"})],
+    "DCP folder": [(dcp_folders, "out", {})],
+    "DCP": [(dcp_folders, "out", {"only": "model"})],
     "Hugging Face folder": [
         (lambda: save_folders([1, 3]), "out", {}),
         (bin_folders, "out", {"dtype": "float16"}),
@@ -89,7 +90,9 @@ CASES = {
 
 
 def test_every_format_has_a_case():
-    assert set(CASES) == {known.name for known in (*registry.FILE_FORMATS, *registry.FOLDER_FORMATS)}
+    assert set(CASES) == {
+        known.name for known in (*registry.FILE_FORMATS, *registry.FOLDER_FORMATS, members.DCP)
+    }
 
 
 @pytest.mark.filterwarnings("ignore")
