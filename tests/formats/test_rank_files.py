@@ -15,8 +15,11 @@ from torch.distributed.tensor import Replicate, Shard, distribute_tensor
 from torch.distributed.tensor.placement_types import _StridedShard
 
 import distavg
+from distavg.engine.sample import Sampler
 from distavg.formats import boxes
 from distavg.formats.blocks import Block, row_major
+from distavg.options import resolve
+from distavg.run import Run
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 LAYOUTS = {
@@ -88,6 +91,24 @@ def test_what_cannot_be_done_to_dtensors_is_refused(ranks):
     Path("run/step_1/actor/rank_1.pt").unlink()
     with pytest.raises(distavg.FormatError, match=r"lacks actor/rank_1.pt"):
         distavg.plan("run")
+
+
+def _save_uneven(folder, seed, *, group):
+    weight = torch.randn(32, 10, generator=torch.Generator().manual_seed(seed))
+    shard = distribute_tensor(weight, DeviceMesh.from_group(group, "cpu"), [Shard(0)], src_data_rank=None)
+    save({"a.weight": shard}, f"{folder}/rank_{group.rank()}.pt")
+
+
+def test_each_shard_of_a_tensor_has_a_sample_of_its_own(ranks):
+    """Under one name, the last thread would decide which shard of each checkpoint is compared."""
+    for step in (1, 2):
+        assert ranks.call(3, _save_uneven, f"run/step_{step}", step) == [None] * 3
+    run = Run.for_headers(resolve({}))
+    plan = run.plan(run.find_and_select("run", "out"))
+    task_list = run.lay_out(plan).task_list
+    sampler = Sampler(task_list.tasks)
+    sampler.read_alone(run.readers(plan.selection, task_list, plan.extents))
+    assert [list(map(len, taken.values())) for taken in sampler.samples.values()] == [[110, 110, 100]] * 2
 
 
 def pipeline(step, width=2):

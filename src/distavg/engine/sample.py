@@ -20,7 +20,7 @@ _NUMBERS = 256
 _FEWEST_NUMBERS = 64
 _UNRELATED = 0.25  # Independent initialisations correlate at 0, give or take 1 / sqrt(_NUMBERS).
 
-Samples = dict[int, dict[str, Any]]  # By source, then by tensor.
+Samples = dict[int, dict[int, Any]]  # By source, then by number: the shards of a tensor share its name.
 
 
 class Distance(NamedTuple):
@@ -44,6 +44,7 @@ class Sampler:
         self.reference = self.tasks[0].recipe.rows[0].verbatim_source if self.tasks else 0
         # From the middle: the first rows of an embedding tend to be padding.
         self._starts = {id(task): max(0, task.count - _NUMBERS) // 4 * 2 for task in self.tasks}
+        self._numbers = {id(task): number for number, task in enumerate(self.tasks)}
         self.samples: Samples = {}
 
     def _pieces(self) -> list[Piece]:
@@ -53,20 +54,18 @@ class Sampler:
         ]
         return [Piece(tensor.task.recipe, [tensor], tensor.count) for tensor in ranges]
 
-    def sample_spans(self, piece: Piece) -> list[tuple[str, int, int]]:
+    def sample_spans(self, piece: Piece) -> list[tuple[Task, int, int]]:
         """Where in the piece's bytes the sample lies."""
         size, sample_spans = SIZES[piece.recipe.read], []
         for task, first, count, at, _ in piece.ranges:
             skip = self._starts.get(id(task), -1) - first
             if 0 <= skip < count:
-                sample_spans.append(
-                    (task.name, (at + skip) * size, (at + min(count, skip + _NUMBERS)) * size)
-                )
+                sample_spans.append((task, (at + skip) * size, (at + min(count, skip + _NUMBERS)) * size))
         return sample_spans
 
-    def take(self, source: int, name: str, data: memoryview, piece: Piece, arrays: Arrays) -> None:
+    def take(self, source: int, task: Task, data: memoryview, piece: Piece, arrays: Arrays) -> None:
         values = arrays.to_numpy(arrays.widen(data, piece.recipe.read, piece.recipe.sum))
-        self.samples.setdefault(source, {})[name] = values.astype(np.float32)
+        self.samples.setdefault(source, {})[self._numbers[id(task)]] = values.astype(np.float32)
 
     def read_alone(self, readers: SourceReaders) -> None:
         """Read the sample that an average would take in passing, and nothing else."""
@@ -79,24 +78,24 @@ class Sampler:
                 buffer = arrays.staging[: piece.count * SIZES[piece.recipe.read]]
                 reads = read_piece(piece, ((readers.get(source), buffer) for source in sources), arrays, 16)
                 for source, _ in zip(sources, reads, strict=True):
-                    self.take(source, piece.ranges[0].task.name, buffer, piece, arrays)
+                    self.take(source, piece.ranges[0].task, buffer, piece, arrays)
 
 
 def distances(samples: Samples, reference: int) -> dict[int, Distance]:
-    names = list(samples.get(reference, ()))
-    sources = sorted(samples) if names else []
+    numbers = sorted(samples.get(reference, ()))
+    sources = sorted(samples) if numbers else []
     squares, norm, correlations = np.zeros(len(sources)), 0.0, []
     with np.errstate(all="ignore"):
-        for name in names:
-            ours = np.nan_to_num(samples[reference][name], posinf=0, neginf=0).astype(np.float64)
-            theirs = np.nan_to_num([samples[s].get(name, ours) for s in sources], posinf=0, neginf=0)
+        for number in numbers:
+            ours = np.nan_to_num(samples[reference][number], posinf=0, neginf=0).astype(np.float64)
+            theirs = np.nan_to_num([samples[s].get(number, ours) for s in sources], posinf=0, neginf=0)
             squares += ((theirs - ours) ** 2).sum(1)
             norm += (ours**2).sum()
             ours, theirs = ours - ours.mean(), theirs - theirs.mean(1, keepdims=True)
             product = (theirs * ours).sum(1) / np.sqrt((theirs**2).sum(1) * (ours**2).sum())
             correlations.append(np.nan_to_num(product, nan=1, posinf=1, neginf=1))
         relative = np.nan_to_num(np.sqrt(squares / norm), posinf=0)
-    middles = np.sort(correlations, 0)[(len(names) - 1) // 2] if names else []
+    middles = np.sort(correlations, 0)[(len(numbers) - 1) // 2] if numbers else []
     return {s: Distance(float(r), float(m)) for s, r, m in zip(sources, relative, middles, strict=True)}
 
 

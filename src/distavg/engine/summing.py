@@ -102,8 +102,8 @@ class Summer:
         ):
             data = kept.get(source, staging)
             seen.extend(crcs)
-            for name, start, end in sample_spans:
-                self._sampler.take(source, name, data[start:end], piece, arrays)
+            for task, start, end in sample_spans:
+                self._sampler.take(source, task, data[start:end], piece, arrays)
             if sums:
                 values = arrays.widen(data, recipe.read, recipe.sum)
                 for row, weight in uses:
