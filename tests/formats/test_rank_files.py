@@ -2,6 +2,7 @@
 
 import itertools
 import math
+import shutil
 from pathlib import Path
 
 import pytest
@@ -93,6 +94,16 @@ def test_what_cannot_be_done_to_dtensors_is_refused(ranks):
         distavg.plan("run")
 
 
+def test_the_advice_names_the_model_that_all_steps_have(ranks):
+    for step in (1, 2):
+        assert ranks.call(2, _save, f"run/step_{step}", step, "columns") == [None] * 2
+    shutil.rmtree("run/step_2/critic")
+    with pytest.raises(distavg.MismatchError) as refusal:
+        distavg.plan("run")
+    distavg.average("run", "out.pt", **refusal.value.advice[0].options)
+    assert_is_average(load("out.pt"), [weights(step) | {"steps": torch.tensor(step)} for step in (1, 2)])
+
+
 def _save_uneven(folder, seed, *, group):
     weight = torch.randn(32, 10, generator=torch.Generator().manual_seed(seed))
     shard = distribute_tensor(weight, DeviceMesh.from_group(group, "cpu"), [Shard(0)], src_data_rank=None)
@@ -118,7 +129,9 @@ def pipeline(step, width=2):
         for layer in range(2):
             weight = torch.full((width,), step + 10.0 * layer + 100 * rank)
             save({"fc.weight": weight}, f"{folder}/layer_0{layer}-model_0{rank}-model_states.pt")
-        save({"module": None, "global_steps": step}, f"{folder}/mp_rank_0{rank}_model_states.pt")
+        optimizer = {"state": {0: {"exp_avg": t(step, step)}}, "param_groups": []}
+        own = {"module": None, "global_steps": step, "optimizer": optimizer}
+        save(own, f"{folder}/mp_rank_0{rank}_model_states.pt")
         state = {
             "single_partition_of_fp32_groups": [t(step + rank)],
             "base_optimizer_state": {"exp_avg": t(step)},
@@ -131,6 +144,7 @@ def test_pipeline_layers_are_mirrored_with_their_masters_and_never_joined():
         pipeline(step)
     distavg.average("run", "out")
     assert not [name for name in files_under("out") if "optim" in name]
+    assert load("out/mp_rank_01_model_states.pt") == {"module": None, "global_steps": 3}
     distavg.average("run", "resume", keep_optimizer=True)
     assert files_under("resume").keys() == {*files_under("run/global_step3"), "distavg.json"}
     for output in ("out", "resume"):

@@ -207,6 +207,39 @@ def test_both_copies_of_a_zero_2_model_are_the_mean_of_the_masters(real_runs):
     torch.testing.assert_close(dict(module), load("out/model.safetensors"), rtol=0, atol=0)
 
 
+@pytest.mark.parametrize("name", ["deepspeed-zero2", "deepspeed-zero3"])
+@pytest.mark.parametrize(
+    ("folder", "tag"),
+    [("epoch=0-step={}.ckpt", "checkpoint"), ("model-{}.ckpt", "tag"), ("save_{}", "model")],
+)
+def test_deepspeeds_files_under_any_tag_in_a_folder_for_each_step(real_runs, name, folder, tag):
+    for step in (8, 10, 12):
+        own = f"run/{folder.format(step)}"
+        shutil.copytree(real_runs / name / f"run/checkpoint-{step}/global_step{step}", f"{own}/{tag}")
+        Path(own, "latest").write_text(tag)
+    distavg.average("run", "out.safetensors")
+    assert_is_mean(load("out.safetensors"), real_runs / name)
+    distavg.average("run", "resume", keep_optimizer=True)
+    assert files_under("resume").keys() == {*files_under(own), "distavg.json"}
+    distavg.average("run", "out")
+    assert ("model.safetensors" if name.endswith("3") else tag) in os.listdir("out")
+
+
+def test_one_file_of_each_step_is_no_way_to_resume_or_no_model(real_runs):
+    models = sorted((real_runs / "deepspeed-zero2").rglob("*_model_states.pt"))
+    assert "keeps nothing" in notices(distavg.plan(models, keep_optimizer=True))
+    with pytest.raises(distavg.InputError, match="one rank's chunks"):
+        distavg.plan(sorted((real_runs / "lightning-dcp").rglob("__0_0.distcp")))
+
+
+def test_a_missing_optimizer_file_matters_only_for_resuming(real_runs):
+    shutil.copytree(real_runs / "fsdp-ranks" / "run", "run")
+    Path("run/global_step_12/actor/optim_world_size_2_rank_1.pt").unlink()
+    assert len(distavg.plan("run").outputs[0].checkpoints) == 3
+    with pytest.raises(distavg.FormatError, match=r"lacks actor/optim_world_size_2_rank_1\.pt"):
+        distavg.plan("run", keep_optimizer=True)
+
+
 def test_of_zero_3_only_the_masters_are_read(real_runs):
     report = distavg.average(real_runs / "deepspeed-zero3" / "run", "out")
     assert report.ranks[0].bytes_read == 3 * sum(

@@ -38,7 +38,10 @@ LAYOUTS = {
     "trainer-zero3": Layout("transformers_trainer", "checkpoint-{}", {"stage": 3}),
     "trainer-fsdp": Layout("transformers_trainer", "checkpoint-{}"),
     "verl": Layout("verl_fsdp", "global_step_{}", tracker=ITERATION),
-    "lightning": Layout("lightning_fsdp", "epoch=0-step={}.ckpt"),
+    "pipeline": Layout("deepspeed_pipeline", "global_step{}", tracker=LATEST, ranks=(2,), joins=False),
+    "lightning": Layout("lightning_trainer", "epoch=0-step={}.ckpt"),
+    "lightning-zero2": Layout("lightning_trainer", "epoch=0-step={}.ckpt", {"stage": 2}, ranks=(2,)),
+    "lightning-zero3": Layout("lightning_trainer", "epoch=0-step={}.ckpt", {"stage": 3}, ranks=(3,)),
     "megatron-dist": Layout("megatron_core", "iter_{:07}", {"layout": "torch_dist"}, ITERATION),
     "megatron-distopt": Layout("megatron_core", "iter_{:07}", DISTRIBUTED_OPTIMIZER, ITERATION),
     "megatron-ranks": Layout("megatron_core", "iter_{:07}", {"layout": "torch"}, ITERATION, joins=False),
@@ -125,6 +128,12 @@ def test_training_resumes_from_the_average(trained, name, count):
     output = run.checkpoint(STEPS[-1]).name
     distavg.average(run.folder / "run", output, keep_optimizer=True)
     assert_is_mean(run.resume(output), [run.truth(step) for step in STEPS])
+
+
+def test_a_pipeline_loads_the_average_without_an_optimizer(trained):
+    run = trained("pipeline", 2)
+    distavg.average(run.folder / "run", "out")
+    assert_is_mean(run.resume("out"), [run.truth(step) for step in STEPS])
 
 
 @pytest.mark.parametrize(("name", "count"), [run for run in RUNS if LAYOUTS[run[0]].joins])

@@ -409,7 +409,7 @@ def test_a_variance_may_not_come_out_negative(save_run):
         (
             {"module": {"a.weight": torch.empty(0), "b.weight": torch.empty(0)}},
             "a.pt",
-            "with its optimizer files",
+            "_optim_states.pt",
         ),
         ({"module": {"a.weight": t(1)}}, "mp_rank_01_model_states.pt", "one rank's shard"),
         (

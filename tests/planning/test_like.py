@@ -79,3 +79,32 @@ def test_what_like_does_not_go_with(save_run):
     with pytest.raises(distavg.UsageError, match="such as 5GB"):
         distavg.plan(run, like=like, max_shard_size="large")
     assert distavg.average_checkpoints(run, "out.pt", like=like) == {"w": t(2)}
+
+
+def language_model(value, prefix="", layer="model.layers.{}.mlp.weight"):
+    names = ["model.embed_tokens.weight", *map(layer.format, range(3)), "lm_head.weight"]
+    return {prefix + name: torch.full((5, 4), float(value)) for name in names}
+
+
+@pytest.mark.parametrize(
+    ("names", "config", "message"),
+    [
+        ({}, {"num_hidden_layers": 4}, "4 layers, and the average has 3 in model.layers"),
+        ({}, {"num_hidden_layers": 1}, "1 layers"),
+        ({}, {"hidden_size": 8}, "width of 8"),
+        ({"layer": "decoder.layers.{}.self_attention.linear_qkv.weight"}, {}, "are Megatron's"),
+        ({"prefix": "base_model.model."}, {}, "with adapters"),
+        ({"prefix": "net."}, {}, "lies under 'net'"),
+    ],
+)
+def test_a_config_alone_refuses_a_model_that_it_cannot_describe(save_run, names, config, message):
+    write(
+        "like/config.json", json.dumps({"vocab_size": 5, "hidden_size": 4, "num_hidden_layers": 3} | config)
+    )
+    run = save_run([{"state_dict": language_model(value, **names)} for value in (1, 3)])
+    with pytest.raises(distavg.MismatchError, match=message) as refusal:
+        distavg.plan(run, like="like")
+    for advice in refusal.value.advice:
+        report = distavg.average(run, "out", like="like", **advice.options)
+        torch.testing.assert_close(load("out/model.safetensors"), language_model(2))
+        assert "no weights to compare names with" in " ".join(report.notices)

@@ -54,7 +54,8 @@ class Folders:
     def is_checkpoint(self, folder: File) -> bool:
         name = paths.name(paths.absolute(folder.path))
         is_step, is_declared = names.is_step_folder(name), self.is_declared(folder)
-        if not (is_step or is_declared or name.isdigit() or self._has_parts_of_one(folder)):
+        is_by_name = is_step or name.isdigit() or names.is_named_as_file(name)
+        if not (is_by_name or is_declared or self._has_parts_of_one(folder)):
             return False
         weights = self.weights_in(folder)
         if not weights:

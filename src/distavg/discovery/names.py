@@ -232,7 +232,12 @@ def is_alias_folder(name: str) -> bool:
 
 def is_half_a_name(folder: str) -> bool:
     """A metric with a slash, such as val/acc, turns the start of a name into a folder."""
-    return "=" in folder and folder[-1].isalpha()
+    return "=" in folder and folder[-1].isalpha() and not is_named_as_file(folder)
+
+
+def is_named_as_file(folder: str) -> bool:
+    """A trainer that shards may keep the name that one file would have, as in `last.ckpt/`."""
+    return any(match.end() == len(folder) for match in SUFFIX.finditer(folder))
 
 
 def of_file(file: File) -> Name:

@@ -132,9 +132,10 @@ def set_aside_others(checkpoint: Checkpoint, declared: Declared) -> None:
         ):
             # A file with the step and the settings is needed, though it may have an optimizer's too.
             states = [optimizer.state for optimizer in walker.found.optimizers]
-            others[name] = entries.is_optimizer("", tree) or any(
-                tensor.stored.shape for _, tensor in inert.tensors_in(states)
-            )
+            has_moments = any(tensor.stored.shape for _, tensor in inert.tensors_in(states))
+            if has_moments and frameworks.PIECE_FILE.search(name):
+                continue  # The loader opens each rank's, so it is written again without the optimizer.
+            others[name] = has_moments or entries.is_optimizer("", tree)
     if others:
         checkpoint.set_aside(others)
 

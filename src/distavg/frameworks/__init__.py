@@ -115,3 +115,7 @@ STATE_FILES, ENVELOPE_MEMBERS = frozenset(_pooled("state_files")), _pooled("enve
 FLAT_OPTIMIZER = _pattern("flat_optimizers")
 PIECE_FILE, TAG_FOLDER = _pattern("piece_files"), _pattern("tag_folders")
 CONVERTERS = {pattern: tool for framework in ALL for pattern, tool in framework.converters.items()}
+TAG_FILES, OUTER_HEAD = _pooled("tag_files"), _pattern("outer_heads")
+VOCABULARY_SETTINGS = _pooled("vocabulary_settings")
+WIDTH_SETTINGS, DEPTH_SETTINGS = _pooled("width_settings"), _pooled("depth_settings")
+FOREIGN_NAMES = {pattern: owner for framework in ALL for pattern, owner in framework.foreign_names.items()}

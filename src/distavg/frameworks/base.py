@@ -143,6 +143,12 @@ class Framework:
     adapter_configs: tuple[str, ...] = ()  # Files that must agree between the inputs.
     tokenizer_files: Patterns = ()  # Group 1, if there is one, is the name without what varies.
     dtype_settings: tuple[str, ...] = ()  # Keys of a config that name the weights' dtype.
+    vocabulary_settings: tuple[str, ...] = ()  # Those that a language model has,
+    width_settings: tuple[str, ...] = ()  # and that give its width
+    depth_settings: tuple[str, ...] = ()  # and the number of its layers.
+    outer_heads: Patterns = ()  # Tensors that lie at the top of the model that a config describes.
+    # Patterns in the names that no such model has. Each with whose they are, and the way out.
+    foreign_names: Mapping[str, str] = field(default_factory=dict)
     content_hashes: Patterns = ()  # Keys of text metadata that would be wrong for other weights.
     volatile_settings: Patterns = ()  # Keys of a config that may differ without a notice.
     unordered_settings: Patterns = ()  # Keys of a config whose lists are sets.
@@ -152,10 +158,9 @@ class Framework:
     world_sizes: tuple[str, ...] = ()  # Keys that say over how many ranks the model is split.
     shard_tensors: tuple[str, ...] = ()  # Endings of tensors that only a shard has.
     piece_files: Patterns = ()  # Parts of the path of a member that is a shard.
-    converters: Mapping[str, str] = field(
-        default_factory=dict
-    )  # Such a pattern, and the tool that joins them.
+    converters: Mapping[str, str] = field(default_factory=dict)  # For such a pattern, what joins them.
     tag_folders: Patterns = ()  # Subfolders for the shards, which are no model of their own.
+    tag_files: tuple[str, ...] = ()  # Files that name the one such folder beside them.
     refusal: Callable[[str, NamedShapes], str | None] | None = None  # Given a file's name and a section.
 
     # Files and folders in a run.

@@ -29,5 +29,8 @@ FRAMEWORK = Framework(
     world_sizes=("tensor_model_parallel_size", "pipeline_model_parallel_size"),
     padded=(".param",),
     converters={r"mp_rank_\d+(_\d+)?/": "Megatron's tools/checkpoint/convert.py"},
+    foreign_names={
+        r"self_attention\.linear_qkv\.": "Megatron's. Average it first, and then run its converter"
+    },
     loading_hint=_loading_hint,
 )

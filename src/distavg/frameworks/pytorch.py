@@ -3,7 +3,7 @@
 import re
 from collections.abc import Collection
 
-from distavg.frameworks.base import Framework, TensorNames
+from distavg.frameworks.base import Framework, NamedShapes, TensorNames
 
 _SPECTRAL_VECTOR = re.compile(r"(.*\.)?parametrizations\..*\._[uv]")
 _IS_SHARD = "is one rank's shard of a model. Give each step's folder, with all its ranks' files"
@@ -12,6 +12,13 @@ _IS_SHARD = "is one rank's shard of a model. Give each step's folder, with all i
 def _is_vector_or_mask(name: str, names: Collection[str]) -> bool:
     """Spectral norm's unit vectors and pruning's masks."""
     return bool(_SPECTRAL_VECTOR.fullmatch(name)) or f"{name.rpartition('_')[0]}_orig" in names
+
+
+def _refuse_chunks(file_name: str, section: NamedShapes) -> str | None:
+    """Such a file begins as a torch file does."""
+    if not file_name.endswith(".distcp"):
+        return None
+    return "holds one rank's chunks of a DCP folder. Give each step's folder."
 
 
 FRAMEWORK = Framework(
@@ -41,5 +48,6 @@ FRAMEWORK = Framework(
     optional=("n_averaged", ".*_extra_state"),
     opaque=("_extra_state",),
     variances=("running_var",),
+    refusal=_refuse_chunks,
     shard_tensors=("flat_param",),
 )

@@ -33,6 +33,10 @@ FRAMEWORK = Framework(
     tied_heads=(r"(.*\.)?(\w*head|embed_out|proj_out|output\w*|decoder)\.weight",),
     embeddings=(r".*(embed|wte|shared).*\.weight",),
     tie_settings=("tie_word_embeddings",),
+    vocabulary_settings=("vocab_size",),
+    width_settings=("hidden_size", "n_embd"),
+    depth_settings=("num_hidden_layers", "n_layer"),
+    outer_heads=(r"(lm_head|embed_out|score|classifier|qa_outputs)\.weight",),
     tokenizer_files=(
         r"(?:tokenizer|tokenizer_config|added_tokens|vocab|chat_template)\.json",
         r"vocab\.txt|chat_template\.jinja|(?:tokenizer|spiece|sentencepiece\.bpe)\.model",

@@ -1,21 +1,21 @@
 """`--like`: one section of the average, in the form of another checkpoint."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any
 
 from distavg import frameworks
 from distavg.discovery.catalog import Schema
-from distavg.discovery.sections import Section, find_structure, main_section
-from distavg.errors import InputError, MismatchError, listing
+from distavg.discovery.sections import Section, find_structure, full_name, main_section
+from distavg.errors import Advice, InputError, MismatchError, listing
 from distavg.formats import inert
-from distavg.formats.blocks import Stored, Tensor, byte_size, dense_strides
+from distavg.formats.blocks import Shape, Stored, Tensor, byte_size, dense_strides
 from distavg.formats.boxes import boxes_of_range, cropped
 from distavg.formats.checkpoint import Checkpoint, Extents
 from distavg.formats.contents import Slot
 from distavg.formats.dtypes import FLOATS, SIZES
-from distavg.planning import differences, edits, heads, rules
+from distavg.planning import described, differences, edits, heads, rules
 from distavg.planning.output_plan import Template
 from distavg.planning.pairing import NamedSchema
 
@@ -23,7 +23,9 @@ _MOST_OTHER_BYTES = 64 << 20  # Of the tensors in its envelope, which are held i
 _SAMPLES = 16
 
 
-def dress(template: Template, reference: Checkpoint, like: Checkpoint) -> Template:
+def dress(
+    template: Template, reference: Checkpoint, like: Checkpoint, notify: Callable[[str], None]
+) -> Template:
     """`template` has one section alone. No weight of `like` goes into the model, and its tree is edited."""
     contents = template.contents
     ((section, values),) = contents.sections.items()
@@ -42,6 +44,7 @@ def dress(template: Template, reference: Checkpoint, like: Checkpoint) -> Templa
         values = targets[0].values
         like.set_aside({name: False for name in like.trees if name and not _holds(name, targets)})
     else:  # A config alone gives no names, and no more than a dtype.
+        _check_config(section, {name: slot.shape for name, slot in ours.items()}, like, notify)
         like.trees[""] = values
         dtype = contents.dtype or _stated_dtype(like.configs)
         slots = {tensor: slot.cast(dtype) for tensor, slot in contents.slots.items()}
@@ -58,6 +61,22 @@ def dress(template: Template, reference: Checkpoint, like: Checkpoint) -> Templa
         composites=_other_tensors(tree, slots, like),
     )
     return replace(template, contents=dressed, other_entries=[])
+
+
+def _check_config(
+    section: str, shapes: dict[str, Shape], like: Checkpoint, notify: Callable[[str], None]
+) -> None:
+    """A loader that finds other names than it wants initialises the model afresh."""
+    config, problem = like.configs.get("config.json"), f"The average does not fit --like {like.path}."
+    if why := described.contradiction(shapes, config if isinstance(config, dict) else {}):
+        raise MismatchError(f"{problem} {why}")
+    if prefix := described.wrapper(shapes):
+        inner = Advice.use(only=full_name(section, prefix))
+        raise MismatchError(f"{problem} Its model lies under {prefix!r}: pass {inner}.", advice=[inner])
+    notify(
+        f"{like.path} has no weights to compare names with, so the tensors keep theirs, such as "
+        f"{next(iter(shapes))!r}. See that the loader reports no missing key."
+    )
 
 
 def _holds(member: str, targets: list[Section]) -> bool:

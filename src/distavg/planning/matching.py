@@ -92,7 +92,8 @@ class Matcher:
                 f"{other.path} has none of the sections {listing(self._spelled(wanted, self.reference))} of "
                 f"{self.reference.path}. It has {listing(self._spelled(theirs, other))}."
             )
-        one = [Advice.use(only=name or "model") for name in pairs][:1] if not self.is_one_section else []
+        lone = next(iter(self.reference.schema.models), "model")
+        one = [Advice.use(only=name or lone) for name in pairs][:1] if not self.is_one_section else []
         for name, match in names.items():
             if match is None and not all(self.excludes.match(name, tensor) for tensor in ours[name]):
                 self._lacks(other, f"the section {name!r}", self.reference, one)

@@ -105,8 +105,6 @@ def _template(
         notify=notices.append,
     )
     template = builder.build(scope)
-    return (
-        like.dress(template, opened[reference], catalog.read_form(selection.like))
-        if selection.like
-        else template
-    )
+    if not selection.like:
+        return template
+    return like.dress(template, opened[reference], catalog.read_form(selection.like), notices.append)

@@ -47,7 +47,7 @@ def entries(template: Template, slots: Sequence[Slot], has_envelope: bool) -> li
     """What happens to each entry of the reference, given the slots that are written."""
     found = _written_entries(template, slots)
     found += [EntrySummary(name, "left out", tensors, size) for name, tensors, size in template.left_out]
-    known = {summary.entry.partition(".")[0] for summary in found}
+    known = {name for summary in found for name in (summary.entry, summary.entry.partition(".")[0])}
     keeps_envelope = has_envelope and template.contents.only is None
     for name in template.other_entries:
         if name not in known and not (keeps_envelope and name in template.top_tensors):
@@ -73,7 +73,7 @@ def _written_entries(template: Template, slots: Sequence[Slot]) -> list[EntrySum
             if plan.origin != "base" and (plan.section is not None or (name, "averaged") in groups)
         ]
         names = [plan.name.removeprefix(f"{name}.") for plan in in_section[:_MOST_NAMES]]
-        reason = " and ".join(dict.fromkeys(map(_why_copied, in_section)))
+        reason = " and as ".join(dict.fromkeys(map(_why_copied, in_section)))
         found.append(
             EntrySummary(name, action, len(distinct), sum(slot.size for slot in group), reason, names)
         )

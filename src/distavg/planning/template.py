@@ -69,6 +69,8 @@ class TemplateBuilder:
         keep_optimizer = self.options["keep_optimizer"] and only is None
         if not keep_optimizer:
             left_out |= self._remove_optimizers(structure.optimizers, only)
+        elif not (structure.optimizers or self.reference.files):
+            self.notify(f"--keep-optimizer keeps nothing: {self.reference.path} has no optimizer's state.")
         if only is not None:
             for caveat in filter(None, (hook(only, sections[only].values) for hook in frameworks.CAVEATS)):
                 self.notify(caveat)

@@ -118,8 +118,7 @@ def read(
             singles[component] = single
     if need is not Need.EVIDENCE:
         shards.join_files(checkpoint, form, singles)
-    for folder, joined in partitioned.items():
-        shards.add_zero(checkpoint, form, folder, joined, need is Need.RESUMING)
+    shards.add_zero(checkpoint, form, partitioned, need is Need.RESUMING)
     checkpoint.is_joined = bool(checkpoint.lazy) or any(model.joined for model in form.components.values())
     checkpoint.name_trees()
     for name, file in form.side_files.items():

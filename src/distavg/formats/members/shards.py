@@ -21,12 +21,22 @@ def is_of_a_later_rank(name: str) -> bool:
 
 
 def add_zero(
-    checkpoint: Checkpoint, form: MembersForm, folder: str, joined: Joined, is_resuming: bool
+    checkpoint: Checkpoint, form: MembersForm, by_folder: dict[str, Joined], is_resuming: bool
+) -> None:
+    """A folder that is only DeepSpeed's tag gives its model no name."""
+    parents = list(map(posixpath.dirname, by_folder))
+    for (folder, joined), parent in zip(by_folder.items(), parents, strict=True):
+        is_tag = frameworks.TAG_FOLDER.fullmatch(posixpath.basename(folder)) or any(
+            posixpath.join(parent, name) in checkpoint.files for name in frameworks.TAG_FILES
+        )
+        above = parent if is_tag and parents.count(parent) == 1 else folder
+        _add_zero(checkpoint, form, folder, above, joined, is_resuming)
+
+
+def _add_zero(
+    checkpoint: Checkpoint, form: MembersForm, folder: str, above: str, joined: Joined, is_resuming: bool
 ) -> None:
     """A trainer may have saved the model once more, whole, beside the folder of DeepSpeed's files."""
-    above = (
-        posixpath.dirname(folder) if frameworks.TAG_FOLDER.fullmatch(posixpath.basename(folder)) else folder
-    )
     name = above or "model"
     if name not in form.components:
         form.components[name] = Component({}, joined=joined, new_folder=above)
@@ -70,6 +80,14 @@ def join_files(checkpoint: Checkpoint, form: MembersForm, singles: dict[str, Che
                 )
 
 
+def check_optimizer_ranks(form: MembersForm) -> None:
+    by_kind: dict[str, list[str]] = {}
+    for name in filter(_RANK.search, form.optimizer_files):
+        by_kind.setdefault(_RANK.sub("", name), []).append(name)
+    for names in by_kind.values():
+        _check_ranks(form.path, names, world=0)
+
+
 def _replace(
     checkpoint: Checkpoint, form: MembersForm, shards: list[str], name: str, whole: Component
 ) -> None:
@@ -87,10 +105,8 @@ def _check_ranks(path: str, names: list[str], world: int) -> None:
         return
     ranks = {int(match[1]) for (match,) in matches}
     stated = _WORLD_SIZE.search(names[0])
-    if not (
-        world or stated or min(ranks) < 2 or frameworks.RANK_IN_PATH.search(names[0])
-    ):  # Those may be the ranks of LoRAs.
-        return
+    if not (world or stated or min(ranks) < 2 or frameworks.RANK_IN_PATH.search(names[0])):
+        return  # Those may be the ranks of LoRAs.
     (example,) = matches[0]
     count = max(world, int(stated[1]) if stated else 0, max(ranks) + 1)
     lacking = [f"{rank:0{len(example[1])}}" for rank in range(min(count, 1 << 20)) if rank not in ranks]

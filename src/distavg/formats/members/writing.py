@@ -11,6 +11,7 @@ from distavg.formats.contents import Contents
 from distavg.formats.layout import FileLayout, Layout, RecordText
 from distavg.formats.members.form import WEIGHT_FILE, WEIGHT_FORMATS, MembersForm
 from distavg.formats.members.models import add_model
+from distavg.formats.members.shards import check_optimizer_ranks
 from distavg.formats.members.sorting import OTHER_WEIGHTS
 from distavg.report import EntrySummary
 from distavg.storage import File, paths
@@ -22,6 +23,7 @@ def lay_out(path: str, contents: Contents, record: RecordText) -> Layout:
     hidden_weights = [name for name, file in form.side_files.items() if _hides_weights(name, file, form)]
     copied = {name: file for name, file in form.side_files.items() if name not in hidden_weights}
     if contents.keep_optimizer or form.needs_every_member:
+        check_optimizer_ranks(form)
         copied |= form.optimizer_files
     if contents.only is None:
         root, models = "", [(component, contents.trees[name]) for name, component in form.components.items()]

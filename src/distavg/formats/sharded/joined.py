@@ -20,13 +20,9 @@ class RankFile:
 
     tree: Any
     shards: dict[Tensor, View] = field(default_factory=dict)  # For its tensors that are one box each.
-    flat: dict[Tensor, list[View | int]] = field(
-        default_factory=dict
-    )  # A number is so many bytes of padding.
+    flat: dict[Tensor, list[View | int]] = field(default_factory=dict)  # A number is bytes of padding.
     is_optimizers: bool = False
-    follows_tree: bool = (
-        False  # Whether it has the keys of the whole model's tree, and loses those that this does.
-    )
+    follows_tree: bool = False  # Whether it has the whole model's keys, and loses those that this does.
 
 
 @dataclass

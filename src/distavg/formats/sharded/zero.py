@@ -112,9 +112,7 @@ class _Joiner:
         self._path, self._models, self._optimizers = path, models, optimizers
         self._states = [file.tree["optimizer_state_dict"] for file in optimizers]
         self._wholes: dict[str, Tensor] = {}
-        self._views: dict[
-            Tensor, dict[int, View]
-        ] = {}  # For each buffer, by the element at which each begins.
+        self._views: dict[Tensor, dict[int, View]] = {}  # By buffer, and by the element where each begins.
 
     def state_dict(self, is_stage_3: bool) -> dict[str, Any]:
         """Frozen parameters have no master. Buffers are whole in each rank's module."""
