@@ -74,13 +74,16 @@ class Run:
 
 @pytest.fixture(scope="module")
 def trained(tmp_path_factory):
-    """Each run is written once. Megatron has ranks of its own, as it runs on a patched torch."""
-    ranks = {(count, is_megatron): RankProcesses(count) for count in (2, 3) for is_megatron in (False, True)}
+    """Each run is written once. Megatron patches torch, and a pipeline changes DeepSpeed's global groups."""
+    apart, ranks = ("megatron_core", "deepspeed_pipeline"), {}
 
     @functools.cache
     def train(name, count):
         layout, folder = LAYOUTS[name], tmp_path_factory.mktemp(name)
-        run = Run(layout, ranks[count, layout.trainer == "megatron_core"], folder)
+        key = count, layout.trainer if layout.trainer in apart else ""
+        if key not in ranks:
+            ranks[key] = RankProcesses(count)
+        run = Run(layout, ranks[key], folder)
         run.ranks.call(layout.trainer, "write", folder / "run", folder / "truth", **layout.options)
         return run
 
