@@ -96,11 +96,8 @@ WORLD_SIZES, SHARD_TENSORS = _pooled("world_sizes"), _pooled("shard_tensors")
 REFUSALS = _hooks("refusal")
 
 SIDE_FILE, AVERAGE, RECOVERY_FILE = _pattern("side_files"), _pattern("averages"), _pattern("recovery_files")
-COPY_MARK, NAME_NOISE, SAVE_COUNTER = (
-    _pattern("copy_marks"),
-    _pattern("name_noise"),
-    _pattern("save_counters"),
-)
+COPY_MARK, NAME_NOISE = _pattern("copy_marks"), _pattern("name_noise")
+SAVE_COUNTER = _pattern("save_counters")
 
 MODEL_STEMS, WEIGHT_STEMS = _pooled("model_stems"), _pooled("weight_stems")
 ADAPTER_STEMS, LOADING_HINTS = _pooled("adapter_stems"), _hooks("loading_hint")

@@ -188,6 +188,4 @@ class Framework:
     resume_copies: Patterns = ()  # Paths of members that repeat the model at the top of the folder.
     log_folders: Patterns = ()
     needs_every_member: tuple[str, ...] = ()  # Files that show that the loader refuses a folder without one.
-    loading_hint: Callable[[Collection[str], str], str | None] | None = (
-        None  # Given an output's files and name.
-    )
+    loading_hint: Callable[[Collection[str], str], str | None] | None = None  # Given its files and its name.

@@ -100,10 +100,8 @@ def read(
     form.needs_every_member |= not frameworks.NEEDS_EVERY_MEMBER.isdisjoint(files)
     if need is Need.EVIDENCE:
         checkpoint.is_partial = any("rank" in name or SHARD.fullmatch(name) for name in files)
-        partitioned, rest = (
-            {},
-            {name: file for name, file in files.items() if not shards.is_of_a_later_rank(name)},
-        )
+        partitioned = {}
+        rest = {name: file for name, file in files.items() if not shards.is_of_a_later_rank(name)}
     else:
         partitioned = _join_zero(checkpoint)
         taken = {name for joined in partitioned.values() for name in joined.files}

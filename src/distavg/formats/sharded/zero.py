@@ -128,17 +128,10 @@ class _Joiner:
         for name, value in (module | self._wholes).items():
             own = inert.as_tensor(module.get(name))
             alias = tied.get(own.stored) if own and not is_stage_3 and 0 not in own.stored.shape else None
-            state[name] = (
-                self._wholes.get(name) or self._wholes.get(shared.get(name) or alias or "") or own or value
-            )
-            if (
-                is_stage_3
-                and own
-                and state[name] is own
-                and own.stored.shape == (0,)
-                and name not in model["buffer_names"]
-            ):
-                del state[name]  # A frozen parameter that was not saved.
+            whole = self._wholes.get(name) or self._wholes.get(shared.get(name) or alias or "")
+            is_empty = is_stage_3 and own and own.stored.shape == (0,)
+            if whole or not is_empty or name in model["buffer_names"]:  # Or it is frozen, and was not saved.
+                state[name] = whole or own or value
         vars(state).update(getattr(module, "__dict__", {}))
         self._fill_files(state)
         return state
