@@ -68,9 +68,13 @@ def refuse_repeats(candidates: list[Candidate]) -> None:
         seen.add(whole)
 
 
-def refuse_members(given: list[Candidate]) -> None:
+def saved_together(given: list[Candidate]) -> dict[str, list[Candidate]]:
+    """By the folder that would be their checkpoint, if they are members of one."""
+    return grouped(given, lambda candidate: _checkpoint_folder(paths.parent(candidate.file.path)))
+
+
+def refuse_members(by_folder: dict[str, list[Candidate]]) -> None:
     """As `run/*/*.pt` gives them: what was saved at one step is never averaged with itself."""
-    by_folder = grouped(given, _saved_in)
     several = [group for folder, group in by_folder.items() if len(group) > 1 and _are_members(group, folder)]
     kinds = {frozenset(likeness(names.parse(name)) for name in _below_step(group)) for group in several}
     if len(kinds) < len(several):
@@ -82,8 +86,8 @@ def refuse_members(given: list[Candidate]) -> None:
         )
 
 
-def refuse_pieces(listed: list[Candidate]) -> None:
-    for group in grouped(listed, _saved_in).values():
+def refuse_pieces(by_folder: dict[str, list[Candidate]]) -> None:
+    for group in by_folder.values():
         if len(group) > 1 and folders.are_pieces(c.name for c in group):
             raise InputError(
                 f"{listing(candidate.file.path for candidate in group)} are each one rank's shard, and are "
@@ -93,20 +97,14 @@ def refuse_pieces(listed: list[Candidate]) -> None:
 
 def _are_members(group: list[Candidate], folder: str) -> bool:
     """For the files of one folder. They are not if they are of several steps, or could be."""
-    own = [names.parse(name) for name in _below_step(group)]
     stated = {candidate.moment for candidate in group if candidate.states_position}
-    if (
-        len(stated) > 1
-        or len({name.position for name in own}) > 1
-        or all(name.pattern.is_alias for name in own)
-    ):
+    if len(stated) > 1:
+        return False
+    own = [names.parse(name) for name in _below_step(group)]
+    if len({name.position for name in own}) > 1 or all(name.pattern.is_alias for name in own):
         return False
     could_be_series = len(set(map(likeness, own))) < len(own) and not folders.are_pieces(own)
     return not could_be_series or len(stated) == 1 or names.is_step_folder(paths.name(folder))
-
-
-def _saved_in(candidate: Candidate) -> str:
-    return _checkpoint_folder(paths.parent(candidate.file.path))
 
 
 @lru_cache(64)

@@ -11,6 +11,7 @@ from distavg.discovery.arguments import (
     refuse_missing,
     refuse_pieces,
     refuse_repeats,
+    saved_together,
     whole_folder,
 )
 from distavg.discovery.candidates import Candidate, Found
@@ -64,7 +65,7 @@ def find_checkpoints(inputs: Inputs, catalog: Catalog, options: Options) -> Foun
     refuse_repeats(found.candidates)
     has_coefficients = bool(options["weights"]) or any(line.weight is not None for line in lines)
     if len(given) > 1 and not has_coefficients:
-        named = [candidate for one in given if one.is_named for candidate in one.candidates]
+        named = saved_together([candidate for one in given if one.is_named for candidate in one.candidates])
         refuse_members(named)
         refuse_pieces(named)
         found.candidates = Twins(catalog).count_once(found.candidates, found)
@@ -193,7 +194,7 @@ def _checkpoints_of(given: _Input, finder: SeriesFinder, found: Found) -> list[C
         own, strays = runs.the_run(given.places, given.text, found)
     else:
         own, strays = given.candidates, []
-        refuse_members(own)
+        refuse_members(saved_together(own))
     candidates = finder.one_series(own, strays, given.text)
     if not candidates:
         passed = listing(f"{paths.name(other.path)} ({other.reason})" for other in found.passed_over)

@@ -6,7 +6,6 @@ from dataclasses import replace
 from typing import Any
 
 from distavg import frameworks
-from distavg.discovery.catalog import Schema
 from distavg.discovery.sections import Section, find_structure, full_name, main_section
 from distavg.errors import Advice, InputError, MismatchError, listing
 from distavg.formats import inert
@@ -17,7 +16,6 @@ from distavg.formats.contents import Slot
 from distavg.formats.dtypes import FLOATS, SIZES
 from distavg.planning import described, differences, edits, heads, rules
 from distavg.planning.output_plan import Template
-from distavg.planning.pairing import NamedSchema
 
 _MOST_OTHER_BYTES = 64 << 20  # Of the tensors in its envelope, which are held in memory.
 _SAMPLES = 16
@@ -116,7 +114,9 @@ class _Fitter:
     ) -> None:
         self._ours, self._reference, self._like, self._dtype = ours, reference, like, template.contents.dtype
         self._stored = {name: template.plan_of(slot).in_origin for name, slot in ours.items()}
-        self._from_base = {name for name, slot in ours.items() if template.plan_of(slot).origin == "base"}
+        self._has_base = any(template.plan_of(slot).origin == "base" for slot in ours.values())
+        self._reference_ties = heads.is_tied(reference.configs, default=True)
+        self._like_ties = heads.is_tied(like.configs, default=True)
 
     def compare(self, target: Section) -> differences.Differences:
         return differences.compare(
@@ -135,7 +135,7 @@ class _Fitter:
         by_stored = {stored: name for name, stored in self._stored.items()}
         sources = {}
         for name, stored in theirs.items():
-            embedding = heads.embedding_for(name, stored, self._stored) if _ties(self._reference) else None
+            embedding = heads.embedding_for(name, stored, self._stored) if self._reference_ties else None
             if own := tied.get(stored) or pairs.get(name) or (embedding and by_stored[embedding]):
                 sources[name] = own
         return sources
@@ -164,9 +164,9 @@ class _Fitter:
         if tied_to:
             original: Stored | None = self._stored[tied_to]
         else:
-            is_omitted = _ties(self._like) and heads.embedding_for(name, own, theirs)
+            is_omitted = self._like_ties and heads.embedding_for(name, own, theirs)
             original = heads.embedding_for(name, own, self._stored) if is_omitted else None
-        if original is None or original[:2] != own[:2] or self._from_base:
+        if original is None or original[:2] != own[:2] or self._has_base:
             return False
         return _sample(own, self._reference.extents) == _sample(original, self._reference.extents)
 
@@ -182,10 +182,6 @@ class _Fitter:
                 )
             slots[tensor] = slot._replace(copy=target.name)
         return slots
-
-
-def _ties(checkpoint: Checkpoint) -> bool:
-    return bool(heads.is_tied(NamedSchema(Schema({}, {}), checkpoint.path, checkpoint.configs), default=True))
 
 
 def _sample(stored: Stored, extents: Extents) -> list[bytes]:

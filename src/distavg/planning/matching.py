@@ -149,7 +149,9 @@ class Matcher:
         ours = self.reference.schema.sections[section]
         possible = {name: heads.embedding_for(name, ours[name], theirs) for name in lacking}
         return {
-            name: stored for name, stored in possible.items() if stored and heads.is_tied(other, default=True)
+            name: stored
+            for name, stored in possible.items()
+            if stored and heads.is_tied(other.configs, default=True)
         }
 
     def _check_names(
@@ -170,8 +172,8 @@ class Matcher:
             if theirs[name] not in used and not self._may_differ(section, name)
         ]
         own_heads = [name for name in extra if heads.embedding_for(name, theirs[name], ours)]
-        if own_heads and heads.is_tied(self.reference, default=True):
-            if not heads.is_tied(other, default=False):
+        if own_heads and heads.is_tied(self.reference.configs, default=True):
+            if not heads.is_tied(other.configs, default=False):
                 untied = Advice.use(reference=other.path)
                 raise MismatchError(
                     f"{self.reference.path} ties {own_heads[0]!r} to its embedding, and {other.path} "
@@ -186,7 +188,11 @@ class Matcher:
             what = listing(repr(full_name(section, name)) for name in names)
             if is_masters(section):
                 raise _other_topology(self.reference, other, f"{without.path} lacks {what}")
-            if may_be_tied and self.missing == "error" and heads.is_tied(without, default=True) is None:
+            if (
+                may_be_tied
+                and self.missing == "error"
+                and heads.is_tied(without.configs, default=True) is None
+            ):
                 raise MismatchError(
                     f"{without.path} lacks {what}, which {owner.path} has. If it is tied to the embedding "
                     "there, give the models' folders with their configs, or save it under both names."

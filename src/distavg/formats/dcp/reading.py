@@ -100,8 +100,7 @@ class DcpCheckpoint(Checkpoint):
 
     def _chunk(self, dtype: str, item: Item, file: File, reader: Reader) -> tuple[_Chunk, int]:
         """Chunks of one shape tend to begin with the same bytes. Then only their CRCs differ."""
-        if not 0 <= item.start <= item.start + item.size <= file.size:
-            raise truncated(file.path)
+        _check_inside(item, file)
         if known := self._known.get((dtype, item.shape, item.size)):
             end = known.start + known.size
             if item.size <= _SMALL_BYTES:
@@ -127,13 +126,17 @@ class DcpCheckpoint(Checkpoint):
         if isinstance(value, Blob) and value in self.blobs:
             number, file = self._number(value.item.file), self.files[value.item.file]
             with contextlib.closing(storage.reader(file)) as reader, parsing(file.path):
-                if not 0 <= value.item.start <= value.item.start + value.item.size <= file.size:
-                    raise truncated(file.path)
+                _check_inside(value.item, file)
                 return torch_save.read_zip(Window(file, reader, *value.item[1:3]), self.extents, number).tree
         if isinstance(value, dict | list):
             for key, child in inert.children(value):
                 value[key] = self.unpack(child)
         return value
+
+
+def _check_inside(item: Item, file: File) -> None:
+    if not 0 <= item.start <= item.start + item.size <= file.size:
+        raise truncated(file.path)
 
 
 def read(path: str, files: dict[str, File], extents: Extents) -> DcpCheckpoint:

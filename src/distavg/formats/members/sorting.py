@@ -28,13 +28,13 @@ def sort_members(files: dict[str, File], form: MembersForm, need: Need) -> dict[
     claimed = {name for entry in entry_files.values() for name in _files_of(entry, files)}
     for name, file in files.items():
         if name not in claimed and name not in form.left_out and name not in form.optimizer_files:
-            set_aside(name, file, form, _is_optimizers(name))
+            _set_aside(name, file, form, _is_optimizers(name))
     if "adapter" in entry_files and "model" not in entry_files:
         entry_files["model"] = entry_files.pop("adapter")
     return dict(sorted(entry_files.items(), key=lambda item: item[0] != "model"))
 
 
-def set_aside(name: str, file: File, form: MembersForm, is_optimizers: bool) -> None:
+def _set_aside(name: str, file: File, form: MembersForm, is_optimizers: bool) -> None:
     """Find the place of a member that is no model."""
     base_name = posixpath.basename(name)
     if file.is_dangling and base_name not in CONFIGS:
