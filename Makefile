@@ -19,7 +19,7 @@ lint: .venv/dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
-	$(BIN)/shellcheck .ci/run launch/* slurm/*
+	$(BIN)/shellcheck .ci/run benchmarks/over-link launch/* slurm/*
 
 demo: .venv/demo
 	$(BIN)/python examples/digits.py

@@ -26,6 +26,7 @@ class Setting(NamedTuple):
     paths: list[str]
     scratch: Path
     url: str
+    is_far: bool  # Whether the inputs are beyond the page cache.
 
 
 class Entrant(NamedTuple):
@@ -39,6 +40,7 @@ class Case(NamedTuple):
     entrants: Callable[[Setting], dict[str, Entrant]]
     cold: bool = False
     served: bool = False
+    linked: bool = False  # Each entrant sees the inputs and its output over a link with 5 ms a request.
 
 
 def free_port() -> int:
@@ -77,6 +79,16 @@ def _bare(setting: Setting, output: str | None = None) -> Entrant:
     )
 
 
+def _floor(setting: Setting) -> Entrant:
+    share = 0.5 if setting.inputs.kind == "training" else 1  # The other half is the optimizer's.
+    place = "far" if setting.is_far else "cached"
+    return Entrant(_script("floor", place, share, setting.scratch / "floor", *setting.paths), is_peer=False)
+
+
+def over_link(folder: Path, milliseconds: float, megabytes_a_second: float) -> list[str]:
+    return [str(HERE / "over-link"), str(folder), str(milliseconds), str(megabytes_a_second)]
+
+
 def standard(setting: Setting) -> dict[str, Entrant]:
     kind = setting.inputs.kind
     entrants = {
@@ -87,7 +99,12 @@ def standard(setting: Setting) -> dict[str, Entrant]:
         entrants["lazy"] = _peer(setting, "lazy")
     if kind not in ("folder", "dcp"):
         entrants["bare loop"] = _bare(setting)
-    return entrants
+    return entrants | {"floor": _floor(setting)}
+
+
+def remotely(setting: Setting) -> dict[str, Entrant]:
+    """Mapped files are read a few pages a request, so the lazy loop would take minutes."""
+    return {"distavg": _ours(setting), "load-all": _peer(setting, "load_all"), "floor": _floor(setting)}
 
 
 def converting(suffix: str, *options: str) -> Callable[[Setting], dict[str, Entrant]]:
@@ -128,6 +145,22 @@ def capped(setting: Setting) -> dict[str, Entrant]:
     ours = _ours(setting, "--json")
     command = _script("capped", 100, *ours.command[len(DISTAVG) :])
     return {f"{n} x 100 MB/s": Entrant(_torchrun(n, command), is_peer=n == 1) for n in (4, 2, 1)}
+
+
+def nodes(setting: Setting) -> dict[str, Entrant]:
+    """Each rank has a link of 50 MB/s and a cache of its own. The times are the runs' own, without start-up."""
+    link = over_link(setting.scratch.parent, 1, 50)
+
+    def on(count: int, parallel: str) -> Entrant:
+        ours = _ours(setting, "--json", "--parallel", parallel, name=f"{count}-{parallel}")
+        command = _torchrun(count, [PYTHON, "--no-python", *link, *ours.command])
+        return Entrant(command, ours.output, is_peer=count == 1)
+
+    return {
+        "8 nodes, tensors": on(8, "tensors"),
+        "8 nodes, checkpoints": on(8, "checkpoints"),
+        "1 node": on(1, "checkpoints"),
+    }
 
 
 def sweep(setting: Setting) -> dict[str, Entrant]:
@@ -180,6 +213,7 @@ RUN = Inputs("resnet18", "float32", "scored", 100)
 CASES = {
     "training": Case(TRAINING, standard),
     "training-cold": Case(TRAINING, standard, cold=True),
+    "training-link": Case(TRAINING, remotely, linked=True),
     "training-to-safetensors": Case(TRAINING, converting(".safetensors", "--only", "model")),
     "training-torchrun": Case(TRAINING, ranks(2)),
     "training-http": Case(TRAINING, served, served=True),
@@ -193,6 +227,7 @@ CASES = {
     "bf16-http": Case(BF16, served, served=True),
     "bf16-average_checkpoints": Case(BF16, calls("average_checkpoints")),
     "bf16-load_average": Case(BF16, calls("load_average")),
+    "nodes": Case(Inputs("200M", "bfloat16", "torch", 4), nodes),
     "fp16": Case(Inputs("435M", "float16", "safetensors", 8), standard),
     "fp32": Case(Inputs("218M", "float32", "safetensors", 8), standard),
     "bf16-torch": Case(Inputs("435M", "bfloat16", "torch", 8), standard),

@@ -56,6 +56,7 @@ def resnet18() -> Shapes:
 
 MODELS = {
     "55M": lambda: transformer(3, vocabulary=7700),
+    "200M": lambda: transformer(13, vocabulary=16000),
     "218M": lambda: transformer(14, vocabulary=18400),
     "435M": lambda: transformer(31, vocabulary=17900),
     "2.6B": lambda: transformer(12, 4096, 22000),

@@ -18,7 +18,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-from cases import CASES, GPU_CASES, HEADLINE, HERE, PYTHON, Case, Entrant, Setting, free_port
+from cases import CASES, GPU_CASES, HEADLINE, HERE, PYTHON, Case, Entrant, Setting, free_port, over_link
 
 
 class Cost(NamedTuple):
@@ -91,7 +91,7 @@ def serving(folder: Path) -> Iterator[str]:
 
 def beside(entrant: Entrant, revision: str, folder: Path) -> Entrant:
     """The same command, with distavg as it was at a git revision."""
-    source = folder.with_name(f"revision-{revision}")
+    source = folder.parent.with_name(f"revision-{revision}")
     source.mkdir(parents=True, exist_ok=True)
     archive = subprocess.check_output(["git", "-C", HERE.parent, "archive", revision, "src"])
     subprocess.run(["tar", "-x", "-C", source], input=archive, check=True)
@@ -103,9 +103,10 @@ def run_case(name: str, case: Case, folder: Path, repeats: int, revision: str | 
     scratch = folder.with_name("outputs")
     paths = sorted(map(str, folder.iterdir()), key=lambda path: int(re.findall(r"\d+", path)[-1]))
     with serving(folder) if case.served else contextlib.nullcontext("") as url:
-        entrants = case.entrants(Setting(case.inputs, paths, scratch, url))
-        if revision:
+        entrants = case.entrants(Setting(case.inputs, paths, scratch, url, case.cold or case.linked))
+        if revision and "--parallel" not in next(iter(entrants.values())).command:
             entrants[revision] = beside(next(iter(entrants.values())), revision, folder)
+        link = over_link(folder.parent, 5, 0) if case.linked else []
         results: dict[str, list[Cost]] = {label: [] for label in entrants}
         first = next(iter(entrants.values())).output
         for turn in range(repeats + 1):  # The first turn is not timed. It keeps its outputs, to compare them.
@@ -114,7 +115,7 @@ def run_case(name: str, case: Case, folder: Path, repeats: int, revision: str | 
                     shutil.rmtree(scratch, ignore_errors=True)
                 scratch.mkdir(exist_ok=True)
                 set_cache(folder, case.cold)
-                results[label].append(measure(entrant.command, name in GPU_CASES))
+                results[label].append(measure([*link, *entrant.command], name in GPU_CASES))
                 if not turn and number and first and entrant.output:
                     subprocess.run([PYTHON, HERE / "inputs.py", "agree", first, entrant.output], check=True)
     shutil.rmtree(scratch)
@@ -146,8 +147,8 @@ def main() -> None:
     os.environ |= {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
     for inputs, group in itertools.groupby(names, lambda name: known[name].inputs):
         with tempfile.TemporaryDirectory(dir=arguments.folder) as root:
-            folder = Path(root, "inputs").absolute()
-            folder.mkdir()
+            folder = Path(root, "data", "inputs").absolute()
+            folder.mkdir(parents=True)
             subprocess.run([PYTHON, HERE / "inputs.py", "make", folder, *map(str, inputs)], check=True)
             for name in group:
                 run_case(name, known[name], folder, arguments.repeats, arguments.against)

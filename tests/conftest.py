@@ -60,9 +60,10 @@ def save_run():
 @pytest.fixture
 def small_pieces(monkeypatch):
     """Tiny tensors then span pieces and buckets, as real ones do."""
-    from distavg.engine import buckets, stream
+    from distavg.engine import buckets, stream, tuning
 
-    monkeypatch.setattr(stream, "tuning_for", lambda *_: buckets.Tuning(4096, 1 << 20, 3, 2))
+    monkeypatch.setattr(buckets, "RANGE_BYTES", 4096)
+    monkeypatch.setattr(stream, "tuning_for", lambda **_: tuning.Tuning(8192, 1 << 20, 3, 2))
 
 
 @pytest.fixture(scope="session")
@@ -124,6 +125,16 @@ def slowly(repository):
         return subprocess.Popen(launch, **{"stderr": subprocess.PIPE, "stdout": subprocess.DEVNULL} | kwargs)
 
     return start
+
+
+@pytest.fixture(scope="session")
+def over_link(repository, tmp_path_factory):
+    """The program that shows a folder to a command as a network filesystem, with a cache of its own."""
+    program = repository / "benchmarks" / "over-link"
+    tried = subprocess.run([program, tmp_path_factory.mktemp("link"), "0", "0", "true"], capture_output=True)
+    if tried.returncode:
+        pytest.skip("needs root, FUSE, libfuse3-dev and pkg-config")
+    return str(program)
 
 
 @pytest.fixture

@@ -27,6 +27,10 @@ def average(
     the bytes read so far and in all.
     """
     with start(resolve(options), group) as run:
+        if run.options["parallel"] == "tensors" and run.comm.backend != "none":
+            from distavg import by_tensors  # With it comes NumPy, which a dry run can do without.
+
+            return by_tensors.average(run, inputs, output, progress)
         return run.average(inputs, output, progress)
 
 

@@ -4,6 +4,7 @@ import contextlib
 import mmap
 
 _HUGE_PAGE = 2 << 20
+_LONG_COPY = 128 << 10
 
 
 def aligned(size: int) -> memoryview:
@@ -19,3 +20,14 @@ def aligned(size: int) -> memoryview:
             is_mere_tail = 0 < size % _HUGE_PAGE < size // 2
             pages.madvise(mmap.MADV_HUGEPAGE, 0, whole - _HUGE_PAGE if is_mere_tail else whole)
     return memoryview(pages)[:size]
+
+
+def copy(target: memoryview, source: memoryview) -> None:
+    """As `target[:] = source`, but other threads run meanwhile."""
+    if source.readonly or len(source) < _LONG_COPY:
+        target[:] = source
+        return
+    import ctypes  # Here, since only a sum needs it.
+
+    array = ctypes.c_char * 0
+    ctypes.memmove(array.from_buffer(target), array.from_buffer(source), len(target))

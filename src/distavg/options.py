@@ -112,6 +112,10 @@ class RunOptions(TypedDict, total=False):
     backend: Annotated[
         Literal["gloo", "nccl"] | None, Flag("Use a process group of this kind, even for one process.")
     ]
+    parallel: Annotated[
+        Literal["checkpoints", "tensors"],
+        Flag("What ranks or parts divide. With tensors, each writes its range.", default="checkpoints"),
+    ]
     timeout: Annotated[
         float, Flag("How long the run may go without progress.", float, "SECONDS", 600.0, minimum=1)
     ]

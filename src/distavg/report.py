@@ -74,6 +74,7 @@ class Rank:
     checkpoints: list[str]
     bytes_read: int
     bytes_verified: int
+    bytes_written: int = 0
 
 
 @dataclass(frozen=True)

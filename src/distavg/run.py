@@ -3,7 +3,7 @@
 import contextlib
 import dataclasses
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -31,6 +31,7 @@ if TYPE_CHECKING:
     from torch.distributed import ProcessGroup
 
     from distavg.engine.source_reader import SourceReaders
+    from distavg.engine.stream import Outcome
 
 Progress = Callable[[int, int], None]  # The bytes read so far and in all, by all ranks.
 
@@ -40,7 +41,7 @@ class Job(NamedTuple):
 
     task_list: TaskList
     extents: dict[int, Extents]  # As in the plan.
-    targets: list[Target]
+    targets: Sequence[Target]
     summary: Plan
 
 
@@ -108,37 +109,57 @@ class Run:
         """Lay each output out as files. Its format decides the order of its tensors, and so of the tasks."""
         return self.comm.on_rank_0(lambda: schedule(plan, file_targets(plan, is_dry_run)) if plan else None)
 
-    def fill(self, selection: Selection, job: Job | None, progress: Progress | None = None) -> Report:
+    def fill(
+        self,
+        selection: Selection,
+        job: Job | None,
+        progress: Progress | None = None,
+        on_rank_0_alone: bool = False,
+    ) -> Report:
         """Sum into the job's targets. They are committed once every rank has found its inputs unchanged."""
-        from distavg.engine.stream import stream  # With it comes NumPy, which a dry run can do without.
-
-        comm = self.comm
+        comm, mine = self.comm, self._mine(selection)
+        if on_rank_0_alone:
+            mine = [] if comm.rank else list(range(len(selection.sources)))
         task_list, total = comm.broadcast((job.task_list, job.summary.bytes_to_read) if job else None)
         sinks = [target.sink for target in job.targets if target.action is not Action.SKIP] if job else []
-        if progress and task_list.tasks:
-            comm.on_progress = lambda done: progress(min(done, total), total)
+        if task_list.tasks:
+            self.show_progress(progress, total)
         with contextlib.ExitStack() as cleanup:
             cleanup.callback(comm.meter.cancel)
             for sink in sinks:
                 cleanup.callback(sink.abort)
-            comm.wait([in_thread(partial(sink.open, comm.meter.advance)) for sink in sinks])
+            opened = [in_thread(partial(sink.open, comm.meter.advance)) for sink in sinks]
+            from distavg.engine.stream import stream  # With it comes NumPy, which a dry run can do without.
+
+            comm.wait(opened)
             readers = self.readers(selection, task_list, job.extents if job else {})
-            outcome = stream(task_list.tasks, readers, self._mine(selection), sinks, comm)
+            outcome = stream(task_list.tasks, readers, mine, sinks, comm)
             comm.on_each_rank(partial(_commit, sinks))
         report = None
         if job:
             outputs = list(map(_as_carried_out, job.summary.outputs, job.targets))
-            report = Report(
-                outputs=outputs,
-                passed_over=job.summary.passed_over,
-                notices=job.summary.notices + outcome.notices,
-                bytes_to_read=total,
-                bytes_to_write=summary.bytes_to_write(outputs),
-                backend=comm.backend,
-                ranks=outcome.ranks,
-                seconds=time.perf_counter() - self._started,
+            size = summary.bytes_to_write(outputs)
+            outcome.ranks[0] = dataclasses.replace(outcome.ranks[0], bytes_written=size)
+            report = self.report(
+                dataclasses.replace(job.summary, outputs=outputs, bytes_to_write=size), outcome
             )
         return comm.broadcast(report)
+
+    def show_progress(self, progress: Progress | None, total: int) -> None:
+        if progress:
+            self.comm.on_progress = lambda done: progress(min(done, total), total)
+
+    def report(self, plan: Plan, outcome: "Outcome") -> Report:
+        return Report(
+            **vars(dataclasses.replace(plan, notices=plan.notices + outcome.notices)),
+            backend=self.comm.backend,
+            ranks=outcome.ranks,
+            seconds=time.perf_counter() - self._started,
+        )
+
+    def own_extents(self, selection: Selection) -> dict[int, Extents]:
+        """Of the sources whose headers this rank has read."""
+        return {s: self.catalog.index(selection.sources[s].file).extents for s in self._mine(selection)}
 
     def readers(
         self, selection: Selection, task_list: TaskList, planned: dict[int, Extents]
@@ -157,7 +178,7 @@ class Run:
         return selection.slices(self.comm.size)[self.comm.rank]
 
 
-def schedule(plan: RunPlan, targets: list[Target]) -> Job:
+def schedule(plan: RunPlan, targets: Sequence[Target]) -> Job:
     """Turn what the sinks want into tasks for the engine. There is one target for each output."""
     pairs = list(zip(plan.outputs, targets, strict=True))
     task_list = make_tasks(
@@ -169,11 +190,12 @@ def schedule(plan: RunPlan, targets: list[Target]) -> Job:
 
 
 def _summarize(output: OutputPlan, target: Target, selection: Selection) -> Output:
+    slots = list(dict.fromkeys(target.sink.slots))
     return Output(
         path=redact(target.path),
         checkpoints=summary.contributions(output, selection.sources),
         reference=redact(selection.sources[output.choice.reference].file.path),
-        entries=summary.entries(output.template, target.sink.slots, target.has_envelope) + target.members,
+        entries=summary.entries(output.template, slots, target.has_envelope) + target.members,
         bytes=target.sink.size,
         already_done=target.action is Action.SKIP,
         metric=selection.metric,

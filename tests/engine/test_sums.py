@@ -21,6 +21,7 @@ from helpers import (
 
 import distavg
 from distavg.engine import arrays
+from distavg.engine.arrays.torch_arrays import TorchArrays
 
 DTYPES = [torch.float32, torch.bfloat16, torch.float16]
 
@@ -111,6 +112,16 @@ def test_every_half_precision_number_and_its_neighbours(dtype, flush_subnormals)
     assert torch.equal(narrowed["w"].view(torch.int16), near.to(dtype).view(torch.int16))
 
 
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_half_precision_subnormals_infinities_and_nans_survive_casts_in_both_directions(dtype):
+    every = torch.arange(-(2**15), 2**15).to(torch.int16).view(dtype)
+    tiny = torch.arange(-(2**23), 2**23, 97).float() * 2.0**-149
+    wide = torch.cat([tiny, tiny.double().mul(2.0**112).float(), t(torch.inf, -torch.inf, torch.nan)])
+    for values, target in ((every, torch.float32), (every, torch.float64), (wide, dtype)):
+        found = averaged([save({"w": values}, "in.pt")], dtype=target, accumulate="float64")["w"]
+        torch.testing.assert_close(found, values.to(target), rtol=0, atol=0, equal_nan=True)
+
+
 def test_float8_without_a_scale_is_averaged(save_run, small_pieces):
     states = [
         {"w": torch.randn(70, 300).to(torch.float8_e4m3fn), "b": torch.randn(9).half()} for _ in range(3)
@@ -120,17 +131,15 @@ def test_float8_without_a_scale_is_averaged(save_run, small_pieces):
 
 @pytest.mark.parametrize("method", ["mean", "wma"])
 def test_numpy_and_torch_give_the_same_bytes(save_run, tmp_path, monkeypatch, method):
-    """The command sums these in NumPy, and this process in the torch that it has imported anyway."""
+    """torch's operations are the GPU's."""
     states = [{"w": torch.randn(1500, 1500).half()} for _ in range(7)]
     run = save_run(states)
     environment = os.environ | {"PYTHONPROFILEIMPORTTIME": "1"}
     done = command(*run, "--method", method, "--dtype=float32", "-o", "a.pt", check=True, env=environment)
     imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
     assert ("numpy" in imported, "torch" in imported) == (True, False)
-    chosen, choose = [], arrays.choose
-    monkeypatch.setattr(arrays, "choose", lambda *given: chosen.append(choose(*given)) or chosen[0])
+    monkeypatch.setattr(arrays, "choose", lambda tasks, device, staging: TorchArrays(staging, device))
     distavg.average(run, "b.pt", method=method, dtype="float32")
-    assert [type(backend).__name__ for backend in chosen] == ["TorchArrays"]
     assert (tmp_path / "a.pt").read_bytes() == (tmp_path / "b.pt").read_bytes()
     assert_is_average(load("b.pt"), states, [k / 28 for k in range(1, 8)] if method == "wma" else None)
 

@@ -10,6 +10,8 @@ import torch
 from cluster import started
 from helpers import assert_is_average, averaged, example_files, examples, load, train
 
+import distavg
+
 pytestmark = pytest.mark.slurm
 METHODS = {"mean": {}, "ema": {"method": "ema", "decay": 0.8}}
 FOLDER = 'it\'s a "run" $(touch pwned) $$ #1'
@@ -69,6 +71,20 @@ def test_parts(cluster, repository, run, method):
     check(run, method)
     assert f"{method} out.pt" in Path(f"slurm-{int(done.stdout)}.out").read_text()
     assert not os.path.exists(f"{method} out.pt.parts")
+
+
+def test_nodes_and_an_array_that_divide_the_tensors(cluster, repository, save_run):
+    save_run(train(3, width=12_000), FOLDER + "/step_{}.pt")
+    given = [FOLDER, "--method=ema", "--decay=0.5,0.9", "--parallel=tensors", "-o"]
+    cluster.run("sbatch", "--nodes=2", repository / "slurm" / "average.sbatch", *given, "nodes {decay}.pt")
+    cluster.run(repository / "slurm" / "submit.sh", "--parts", 4, *given, "array {decay}.pt")
+    cluster.drain()
+    distavg.average(FOLDER, "one {decay}.pt", method="ema", decay="0.5,0.9")
+    for name in ("nodes 0.5.pt", "nodes 0.9.pt", "array 0.5.pt", "array 0.9.pt"):
+        assert os.path.exists(name), logs()
+        assert Path(name).read_bytes() == Path("one " + name.split()[1]).read_bytes()
+    assert len(list(Path().glob("slurm-*_*.out"))) == 4
+    assert not list(Path().glob("*.parts"))
 
 
 def test_jobs(cluster, repository, run):

@@ -69,7 +69,9 @@ def _print_json(value: Any) -> None:
     terminal.answer(*json.dumps(dataclasses.asdict(value), indent=2).split("\n"))
 
 
-def _run(process: Process, call: Callable[["Progress"], "Report"], as_json: bool) -> None:
+def _run(
+    process: Process, call: Callable[["Progress"], "Report"], as_json: bool, may_divide_tensors: bool = False
+) -> None:
     from distavg.cli import render
 
     process.catch_signals()
@@ -82,7 +84,7 @@ def _run(process: Process, call: Callable[["Progress"], "Report"], as_json: bool
 
         report = call(progress)
     if process.speaks:
-        terminal.say(*render.report(report))
+        terminal.say(*render.report(report, may_divide_tensors))
         if as_json:
             _print_json(report)
         else:
@@ -124,6 +126,7 @@ def average(
             process,
             lambda progress: distavg.average(inputs, output, group=comm, progress=progress, **options),
             as_json,
+            may_divide_tensors=options["parallel"] != "tensors",
         )
     elif process.speaks:
         plan = distavg.plan(inputs, output, **options)
@@ -178,6 +181,8 @@ def split(process: Process, inputs: tuple[str, ...], output: str | None, count: 
     done = parts.split(inputs, output, count, options)  # type: ignore[arg-type]
     terminal.say(*render.plan(done.plan))
     if done.pending is not None:
+        if options["parallel"] != "tensors" and done.count < count:
+            terminal.say(*render.more_with_tensors(done.count, count, "part", done.folder))
         terminal.answer(done.folder, ",".join(map(str, done.pending)))
 
 
@@ -186,7 +191,7 @@ def split(process: Process, inputs: tuple[str, ...], output: str | None, count: 
 @click.argument("index", type=int)
 @_json
 def part(process: Process, folder: str, index: int, as_json: bool) -> None:
-    """Average one slice of the plan in FOLDER, unless that is done. INDEX counts from 0."""
+    """Do one part of the plan in FOLDER, unless that is done. INDEX counts from 0."""
     from distavg.workflows import parts
 
     process.is_launched = False  # A scheduler's ranks may do one part each, and each must report its own.

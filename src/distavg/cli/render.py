@@ -91,7 +91,7 @@ def plan(plan: Plan) -> Iterator[str]:
     yield f"To read: {size(plan.bytes_to_read)}. To write: {size(plan.bytes_to_write)}."
 
 
-def report(report: Report) -> Iterator[str]:
+def report(report: Report, may_divide_tensors: bool = False) -> Iterator[str]:
     written = [output for output in report.outputs if not output.already_done]
     for output in report.outputs:
         phrase, rows = _checkpoints(output, MOST_ROWS if len(written) == 1 else 4)
@@ -106,6 +106,17 @@ def report(report: Report) -> Iterator[str]:
     yield from notices(report.notices)
     if written:
         yield _speed(report)
+    busy = sum(bool(rank.checkpoints) for rank in report.ranks)
+    if written and may_divide_tensors and busy < len(report.ranks):
+        yield from more_with_tensors(busy, len(report.ranks), "rank", written[0].path)
+
+
+def more_with_tensors(busy: int, count: int, noun: str, output: str) -> Iterator[str]:
+    if not paths.is_url(output):
+        yield (
+            f"There were checkpoints for only {busy} of the {counted(count, noun)}. "
+            "With --parallel tensors, all would read and write."
+        )
 
 
 def _speed(report: Report) -> str:

@@ -121,7 +121,7 @@ class Catalog:
             file, Need.EVIDENCE, self.listings.children(file.path) if file.is_folder else None
         )
         is_all = not file.is_folder or not (checkpoint.is_partial or self.declared.has_masters)
-        if is_all and not paths.is_url(file.path):  # Those are read several at a time.
+        if is_all and not paths.is_url(file.path):  # Those are always read several at a time.
             self._newest = checkpoint
         return checkpoint
 

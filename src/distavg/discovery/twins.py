@@ -32,7 +32,9 @@ class Twins:
         return list(kept)
 
     def _pairs(self, candidates: list[Candidate]) -> Iterator[tuple[Candidate, Candidate]]:
-        files = grouped(candidates, lambda candidate: storage.identity(candidate.file.path))
+        given = [candidate.file.path for candidate in candidates]
+        identities = dict(zip(given, storage.each(storage.identity, given), strict=True))
+        files = grouped(candidates, lambda candidate: identities[candidate.file.path])
         for original, *links in files.values():
             yield from ((link, original) for link in links)
         distinct = [original for original, *_ in files.values() if not original.problem]

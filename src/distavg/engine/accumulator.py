@@ -16,11 +16,16 @@ class Accumulator:
         self._arrays, self._total, self._block, self._dtype = arrays, total, block, dtype
         self._count = 0
 
+    def place_for(self, weight: float) -> Array | None:
+        """A first term that needs no scaling can be put straight into the total, which saves a pass."""
+        return self._total if self._count == 0 and weight == 1 else None
+
     def add(self, values: Array, weight: float) -> None:
         if self._count >= 2 * BLOCK and self._count % BLOCK == 0:
             self._fold()
         target = self._total if self._count < BLOCK else self._block
-        self._arrays.add(target, values, weight, is_first=self._count in (0, BLOCK))
+        if values is not target:
+            self._arrays.add(target, values, weight, is_first=self._count in (0, BLOCK))
         self._count += 1
 
     def _fold(self) -> None:
@@ -34,4 +39,4 @@ class Accumulator:
         if self._count > BLOCK:
             self._total += self._block
         elif not self._count:
-            self._total[...] = 0
+            self._total[...] = -0.0  # To add it changes nothing, not even another zero's sign.

@@ -1,51 +1,17 @@
-"""Cut the tasks into pieces (one thread sums one) and buckets (the unit of all-reduce and writing)."""
+"""Cut the tasks into ranges. Pack those into pieces, which one thread sums, and those into buckets."""
 
-import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from distavg.engine.strided import Spill
+from distavg.engine.tuning import RANGE_BYTES, RANGE_FOOTPRINT, Tuning
 from distavg.formats.dtypes import SIZES
 from distavg.planning.rules import Rule
 from distavg.planning.tasks import Recipe, Task
 
 _PAGE = 4096
 _MOST_RANGES = 500  # With the gaps between them, they fit one preadv.
-
-
-class Tuning(NamedTuple):
-    """The sizes that bound memory. All ranks must agree on the first two."""
-
-    piece_bytes: int  # Of one source, as read.
-    bucket_bytes: int  # Sums, results and kept bytes, over all outputs.
-    threads: int
-    ahead: int  # How many sources a thread has asked for at once.
-
-    @property
-    def piece_footprint(self) -> int:
-        """The most of a bucket that one piece may take."""
-        return self.bucket_bytes // 4
-
-    @property
-    def sum_bytes(self) -> int:
-        """The most of a bucket that its sums may take. They are all of it that lies on the device."""
-        return self.bucket_bytes // 2
-
-    @property
-    def most_numbers(self) -> int:
-        return self.piece_bytes // 2
-
-
-def tuning_for(is_gpu: bool, is_remote: bool, is_group: bool, ranks_here: int) -> Tuning:
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    share = max(1, cores // ranks_here)
-    if is_gpu:  # The calls into torch are the limit, so pieces are large. More threads only take memory.
-        return Tuning(8 << 20, 128 << 20, min(max(share, 2), 6), 2 if is_remote else 1)
-    if is_remote:  # Most of the time goes into waiting, so requests are large and many.
-        # A group has torch and the sums in memory too.
-        return Tuning(2 << 20, 16 << 20, 3, 8) if is_group else Tuning(2 << 20, 32 << 20, 4, 8)
-    return Tuning(1 << 20, 32 << 20, min(share, 8), 1)
 
 
 class TensorRange(NamedTuple):
@@ -115,39 +81,48 @@ def _footprint(recipe: Recipe) -> int:
     return kept + len(recipe.rows) * (SIZES[recipe.sum] + SIZES[recipe.write])
 
 
-def pieces(tasks: Sequence[Task], tuning: Tuning) -> Iterator[Piece]:
-    piece, room = None, 0
+def _room(recipe: Recipe, read_bytes: int, footprint: int) -> int:
+    """How many numbers fit both limits."""
+    return min(read_bytes // max(2, SIZES[recipe.read]), footprint // _footprint(recipe) // 1024 * 1024)
+
+
+def ranges(tasks: Sequence[Task]) -> Iterator[TensorRange]:
+    """The cuts decide which numbers count as equal in all sources, so they depend on the tasks alone."""
+    recipe, room = None, 0
     for task in tasks:
-        if not task.count:
-            continue
-        if piece and (
-            piece.recipe is not task.recipe
-            or task.count > room - piece.count
-            or len(piece.ranges) == _MOST_RANGES
-        ):
-            yield piece
-            piece = None
-        if piece is None:
-            piece = Piece(task.recipe)
-            room = tuning.piece_bytes // max(2, SIZES[task.recipe.read])
-            room = min(room, tuning.piece_footprint // _footprint(task.recipe) // 1024 * 1024)
+        if task.recipe is not recipe:
+            recipe, room = task.recipe, _room(task.recipe, RANGE_BYTES, RANGE_FOOTPRINT)
         start, spill = 0, None
         if task.count > room:
             # Whole slabs of the outermost axis, so that reads of a source in another order do not overlap.
             slab = 2 * max(task.strides)
             step, spill = room - room % slab if slab <= room else room, Spill()
             while task.count - start > room:
-                yield Piece(task.recipe, [TensorRange(task, start, step, 0, spill)], step)
+                yield TensorRange(task, start, step, 0, spill)
                 start += step
-        piece.ranges.append(TensorRange(task, start, task.count - start, piece.count, spill))
-        piece.count += task.count - start
+        if task.count:
+            yield TensorRange(task, start, task.count - start, 0, spill)
+
+
+def pieces(wanted: Iterable[TensorRange], tuning: Tuning) -> Iterator[Piece]:
+    piece, room = None, 0
+    for task, start, count, _, spill in wanted:
+        if piece and (
+            piece.recipe is not task.recipe or count > room - piece.count or len(piece.ranges) == _MOST_RANGES
+        ):
+            yield piece
+            piece = None
+        if piece is None:
+            piece, room = Piece(task.recipe), _room(task.recipe, tuning.piece_bytes, tuning.piece_footprint)
+        piece.ranges.append(TensorRange(task, start, count, piece.count, spill))
+        piece.count += count
     if piece:
         yield piece
 
 
-def buckets(tasks: Sequence[Task], tuning: Tuning) -> Iterator[Bucket]:
+def buckets(wanted: Iterable[TensorRange], tuning: Tuning) -> Iterator[Bucket]:
     bucket = None
-    for piece in pieces(tasks, tuning):
+    for piece in pieces(wanted, tuning):
         recipe = piece.recipe
         size = piece.count * _footprint(recipe) + 3 * _PAGE * len(recipe.rows)
         sums = _sum_bytes(piece) * len(recipe.rows)

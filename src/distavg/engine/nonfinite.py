@@ -13,7 +13,7 @@ from distavg.engine.buckets import Piece
 from distavg.engine.reading import read_piece
 from distavg.engine.source_reader import SourceReader
 from distavg.errors import Advice, InputError
-from distavg.formats.dtypes import DTYPES, SIZES
+from distavg.formats.dtypes import DTYPES
 from distavg.planning.tasks import Row
 
 _NONE = -1
@@ -76,10 +76,11 @@ def _read_again(
     suspects = _Suspects(
         places, np.zeros(count), None, np.ones(count, bool), np.full(count, _NONE), np.zeros(count)
     )
-    buffer = arrays.staging[: piece.count * SIZES[recipe.read]]
-    reads = read_piece(piece, ((reader(source), buffer) for source in row.coefficients), arrays)
-    for (source, coefficient), _ in zip(row.coefficients.items(), reads, strict=True):
-        values = arrays.to_numpy(arrays.widen(buffer, recipe.read, recipe.sum))[places].astype(np.float64)
+    reads = read_piece(piece, ((reader(source), None) for source in row.coefficients), arrays)
+    for (source, coefficient), reading in zip(row.coefficients.items(), reads, strict=True):
+        values = arrays.to_numpy(arrays.widen(reading.data, recipe.read, recipe.sum))[places].astype(
+            np.float64
+        )
         if suspects.first_value is None:
             suspects.first_value = values
         suspects.exact_sum += coefficient * values

@@ -11,14 +11,15 @@ from typing import NamedTuple
 import numpy as np
 
 from distavg.engine.arrays.base import Arrays
-from distavg.engine.buckets import Bucket, Piece, Tuning
+from distavg.engine.buckets import Bucket, Piece
 from distavg.engine.summing import UNSEEN_CRC, BucketMemory, Summer
+from distavg.engine.tuning import Tuning
 from distavg.formats.dtypes import SIZES
 from distavg.ranks.communicator import Communicator
 from distavg.sinks.base import Sink
 
 _SPACES = 4  # One bucket is read while one is all-reduced, one finished and one written.
-_GRACE_SECONDS = 2
+GRACE_SECONDS = 2
 
 
 class _Summing(NamedTuple):
@@ -128,4 +129,4 @@ class Pipeline(contextlib.AbstractContextManager["Pipeline"]):
         ]
         for pool in (self._summers, self._finishers, *self._writers):
             pool.shutdown(wait=kind is None, cancel_futures=True)
-        concurrent.futures.wait([future for future in running if not future.cancelled()], _GRACE_SECONDS)
+        concurrent.futures.wait([future for future in running if not future.cancelled()], GRACE_SECONDS)

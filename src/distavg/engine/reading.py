@@ -1,5 +1,6 @@
 """Bring one piece of each source into a buffer, in the output's order, with a CRC for each of its ranges."""
 
+import itertools
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple
@@ -16,6 +17,18 @@ from distavg.formats.dtypes import SIZES, scalar
 _MOST_ROUTES = 8
 
 
+class Reading(NamedTuple):
+    """One piece of one source."""
+
+    data: memoryview
+    ranges: list[memoryview]
+    known_crcs: list[int] | None  # If the source has CRCs, these were needed to verify them.
+
+    def crcs(self) -> list[int]:
+        """One for each range."""
+        return self.known_crcs or list(map(crc32, self.ranges))
+
+
 class _Request(NamedTuple):
     source: SourceReader
     buffer: memoryview
@@ -24,16 +37,24 @@ class _Request(NamedTuple):
 
 
 def read_piece(
-    piece: Piece, sources: Iterable[tuple[SourceReader, memoryview]], arrays: Arrays, ahead: int = 1
-) -> Iterator[list[int]]:
-    """Fill each source's buffer in turn, and yield its CRCs. Buffers may be one and the same."""
+    piece: Piece, sources: Iterable[tuple[SourceReader, memoryview | None]], arrays: Arrays, ahead: int = 1
+) -> Iterator[Reading]:
+    """Yield each source's bytes in turn, while `ahead` sources are being read.
+
+    Those of a source that brings no buffer last until the next are asked for.
+    """
+    size, turns = piece.count * SIZES[piece.recipe.read], itertools.cycle(range(1, ahead + 1))
+    staged: dict[int, memoryview] = {}
     routes: dict[tuple[int, int], Route] = {}
     requests: deque[_Request] = deque()
     for source, buffer in sources:
+        if buffer is None:
+            turn = next(turns) if source.fills_at_once else 0
+            buffer = staged.get(turn) or staged.setdefault(turn, arrays.staging(turn)[:size])
         key = (source.schema, id(buffer))
         way = routes.get(key) or routes.setdefault(key, route(piece, source.schema, buffer))
         requests.append(_Request(source, buffer, way, source.begin(way.segments, way.segment_buffers)))
-        if len(routes) > _MOST_ROUTES:
+        if len(routes) > _MOST_ROUTES + ahead:
             routes.clear()
         if len(requests) >= ahead:
             yield _complete(requests.popleft(), piece, arrays)
@@ -41,20 +62,21 @@ def read_piece(
         yield _complete(requests.popleft(), piece, arrays)
 
 
-def _complete(request: _Request, piece: Piece, arrays: Arrays) -> list[int]:
+def _complete(request: _Request, piece: Piece, arrays: Arrays) -> Reading:
     source, buffer, way, reads = request
     for read in reads:
         read()
     for wanted in way.indirect:
         _read_indirectly(wanted, piece.recipe.read, source, buffer, arrays)
-    crcs = list(map(crc32, way.range_buffers))
     if not source.has_crcs:
         source.account((), (), way.size)
-    elif way.range_of is None:
+        return Reading(buffer, way.range_buffers, None)
+    crcs = list(map(crc32, way.range_buffers))
+    if way.range_of is None:
         source.account(way.segments, list(map(crc32, way.segment_buffers)), way.size)
     else:
         source.account(way.segments, [crcs[number] for number in way.range_of], way.size)
-    return crcs
+    return Reading(buffer, way.range_buffers, crcs)
 
 
 def _read_indirectly(

@@ -9,6 +9,8 @@ from distavg.engine.buckets import Piece, TensorRange
 from distavg.formats.blocks import Shape, Stored, same_order, span
 from distavg.formats.dtypes import SIZES, scalar
 
+_LARGE_BYTES = 64 << 10
+
 
 class Segment(NamedTuple):
     """`size` bytes, from `offset` on in an extent, which go to `position` in a buffer."""
@@ -105,9 +107,10 @@ def _blocks_as_segments(stored: Stored, strides: Shape) -> list[Segment] | None:
 
 
 def _joined(segments: list[Segment]) -> list[Segment]:
+    """A large one stays apart, since the CRC of its range then serves for it too."""
     joined: list[Segment] = []
     for segment in segments:
-        if joined and joined[-1].is_followed_by(segment):
+        if joined and segment.size < _LARGE_BYTES and joined[-1].is_followed_by(segment):
             last = joined[-1]
             joined[-1] = Segment(last.extent, last.offset, last.size + segment.size, last.position)
         else:

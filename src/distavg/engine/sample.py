@@ -1,6 +1,6 @@
 """A small fixed sample of the weights, which tells how far the checkpoints lie apart."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -18,14 +18,15 @@ from distavg.planning.tasks import Task
 _TENSORS = 12
 _NUMBERS = 256
 _FEWEST_NUMBERS = 64
+_AHEAD = 16
 _UNRELATED = 0.25  # Independent initialisations correlate at 0, give or take 1 / sqrt(_NUMBERS).
 
 Samples = dict[int, dict[int, Any]]  # By source, then by number: the shards of a tensor share its name.
 
 
-class Distance(NamedTuple):
-    relative: float  # |x - reference| / |reference|
-    correlation: float  # The median over the sampled tensors.
+class Likeness(NamedTuple):
+    reference: int
+    correlations: dict[int, list[float]]  # By source: with the reference, in each sampled tensor.
 
 
 class Sampler:
@@ -38,7 +39,7 @@ class Sampler:
             task for task in averaged if any(len(row.coefficients) > 1 for row in task.recipe.rows)
         ] or averaged
         matrices = [task for task in averaged if len(task.shape) > 1 and task.count >= _FEWEST_NUMBERS]
-        self.is_telling = bool(matrices)
+        self._has_matrices = bool(matrices)
         chosen = matrices or averaged
         self.tasks = chosen[:: -(-len(chosen) // _TENSORS) or 1]
         self.reference = self.tasks[0].recipe.rows[0].verbatim_source if self.tasks else 0
@@ -70,40 +71,57 @@ class Sampler:
     def read_alone(self, readers: SourceReaders) -> None:
         """Read the sample that an average would take in passing, and nothing else."""
         pieces = self._pieces()
-        sampled = [piece.ranges[0].task._replace(count=piece.count) for piece in pieces]
-        arrays = backends.choose(sampled, "cpu", 4096, 32768)
+        arrays = backends.choose(self.tasks, "cpu", _NUMBERS * SIZES["float64"])
+        readers.probe(range(len(readers.paths)), self.tasks)
         with readers, arrays.piece():
             for piece in pieces:
                 sources = list(piece.recipe.rows[0].coefficients)
-                buffer = arrays.staging[: piece.count * SIZES[piece.recipe.read]]
-                reads = read_piece(piece, ((readers.get(source), buffer) for source in sources), arrays, 16)
-                for source, _ in zip(sources, reads, strict=True):
-                    self.take(source, piece.ranges[0].task, buffer, piece, arrays)
+                reads = read_piece(piece, ((readers.get(source), None) for source in sources), arrays, _AHEAD)
+                for source, reading in zip(sources, reads, strict=True):
+                    self.take(source, piece.ranges[0].task, reading.data, piece, arrays)
 
-
-def distances(samples: Samples, reference: int) -> dict[int, Distance]:
-    numbers = sorted(samples.get(reference, ()))
-    sources = sorted(samples) if numbers else []
-    squares, norm, correlations = np.zeros(len(sources)), 0.0, []
-    with np.errstate(all="ignore"):
-        for number in numbers:
-            ours = np.nan_to_num(samples[reference][number], posinf=0, neginf=0).astype(np.float64)
-            theirs = np.nan_to_num([samples[s].get(number, ours) for s in sources], posinf=0, neginf=0)
-            squares += ((theirs - ours) ** 2).sum(1)
-            norm += (ours**2).sum()
+    def likeness(self, samples: Samples) -> Likeness:
+        """Vectors tell nothing, since a norm's weights are nearly constant."""
+        found: dict[int, list[float]] = {source: [] for source in samples}
+        for ours, theirs in _beside(samples, self.reference) if self._has_matrices else ():
             ours, theirs = ours - ours.mean(), theirs - theirs.mean(1, keepdims=True)
-            product = (theirs * ours).sum(1) / np.sqrt((theirs**2).sum(1) * (ours**2).sum())
-            correlations.append(np.nan_to_num(product, nan=1, posinf=1, neginf=1))
+            with np.errstate(all="ignore"):
+                product = (theirs * ours).sum(1) / np.sqrt((theirs**2).sum(1) * (ours**2).sum())
+            for source, value in zip(samples, np.nan_to_num(product, nan=1, posinf=1, neginf=1), strict=True):
+                found[source].append(float(value))
+        return Likeness(self.reference, found)
+
+
+def _beside(samples: Samples, reference: int) -> Iterator[tuple[Any, Any]]:
+    """For each sampled tensor: the reference's numbers, and a row for each source."""
+    for number, taken in sorted(samples.get(reference, {}).items()):
+        ours = np.nan_to_num(taken, posinf=0, neginf=0).astype(np.float64)
+        theirs = [of_source.get(number, ours) for of_source in samples.values()]
+        yield ours, np.nan_to_num(np.array(theirs, np.float64), posinf=0, neginf=0)
+
+
+def distances(samples: Samples, reference: int) -> dict[int, float]:
+    """By source: |x - reference| / |reference|."""
+    squares, norm = np.zeros(len(samples)), 0.0
+    for ours, theirs in _beside(samples, reference):
+        squares += ((theirs - ours) ** 2).sum(1)
+        norm += (ours**2).sum()
+    with np.errstate(all="ignore"):
         relative = np.nan_to_num(np.sqrt(squares / norm), posinf=0)
-    middles = np.sort(correlations, 0)[(len(numbers) - 1) // 2] if numbers else []
-    return {s: Distance(float(r), float(m)) for s, r, m in zip(sources, relative, middles, strict=True)}
+    return dict(zip(samples, relative.tolist(), strict=True)) if reference in samples else {}
 
 
-def notices(found: dict[int, Distance], paths: Sequence[str], reference: int) -> list[str]:
-    unrelated = [paths[source] for source, distance in found.items() if distance.correlation < _UNRELATED]
+def notices(likenesses: Sequence[Likeness], paths: Sequence[str]) -> list[str]:
+    """Each likeness is of other tensors. The median over all of them counts."""
+    unrelated = []
+    for source, path in enumerate(paths):
+        values = sorted(value for likeness in likenesses for value in likeness.correlations.get(source, ()))
+        if values and values[(len(values) - 1) // 2] < _UNRELATED:
+            unrelated.append(path)
     if not unrelated:
         return []
+    reference = paths[likenesses[0].reference]
     return [
-        f"The weights of {listing(unrelated, 3)} look unrelated to those of {paths[reference]}. "
+        f"The weights of {listing(unrelated, 3)} look unrelated to those of {reference}. "
         "If these come from different initialisations, their average will load but will not work."
     ]

@@ -1,37 +1,59 @@
 """One checkpoint while it is being read: its open files, and the proof that its bytes were right."""
 
+import bisect
+import itertools
 import threading
 from collections.abc import Callable, Sequence
+from functools import cache
 
 from zlib_ng.zlib_ng import crc32, crc32_combine
 
 from distavg import storage
 from distavg.buffers import aligned
+from distavg.engine.checksums import Extent, PartlySeen, Seen
 from distavg.engine.routes import Segment
-from distavg.errors import ChecksumError
+from distavg.formats.blocks import span
 from distavg.formats.checkpoint import Extents
+from distavg.formats.dtypes import SIZES
+from distavg.planning.tasks import Recipe, Task
+from distavg.storage import Distance, paths
 
 _GAP_BYTES = 2048  # Reading over a header costs less than a second request.
 _GAP = memoryview(bytearray(_GAP_BYTES))
 _MOST_BUFFERS = 1022
+_PROBED = 16
 
 
 class SourceReader:
     def __init__(self, path: str, extents: Extents, schema: int) -> None:
         self.path, self.extents, self.schema = path, extents, schema
+        self.distance = Distance.CACHE
+        self.fills_at_once = False  # Whether `begin` starts to fill the buffers, which then cannot be shared.
         self.bytes_read = 0
         self.has_crcs = any(extents.crc)
         self._verified = bytearray(len(extents.crc))
         self._readers: dict[int, storage.Reader] = {}
-        # Runs of an extent's bytes that have been seen, as (start, end, crc), under each of their two ends.
-        self._starts: dict[tuple[int, int], tuple[int, int, int]] = {}
-        self._ends: dict[tuple[int, int], tuple[int, int, int]] = {}
+        # Runs of an extent's bytes that have been seen, under each of their two ends.
+        self._starts: dict[tuple[int, int], Seen] = {}
+        self._ends: dict[tuple[int, int], Seen] = {}
         self._lock = threading.Lock()
 
     def _reader(self, file: int) -> storage.Reader:
         return self._readers.get(file) or self._readers.setdefault(
-            file, storage.reader(self.extents.files[file])
+            file, storage.reader(self.extents.files[file], self.distance)
         )
+
+    def probe(self, tasks: Sequence[Task]) -> Distance:
+        """Find out where these tasks' bytes come from, and from now on read in the way that suits that."""
+        extents, places = self.extents, []
+        for stored in (task.stored[self.schema] for task in tasks):
+            block = stored.blocks[len(stored.blocks) // 2]
+            start = extents.start[block.extent] + block.offset
+            size = span(block.shape, block.strides) * SIZES[stored.dtype]
+            places.append((extents.files[extents.file[block.extent]], range(start, start + size)))
+        self.distance = storage.distance(places)
+        self.fills_at_once = self.distance is not Distance.CACHE and not paths.is_url(self.path)
+        return self.distance
 
     def begin(self, segments: Sequence[Segment], buffers: Sequence[memoryview]) -> list[Callable[[], None]]:
         """Ask for the segments, with one read for all that adjoin. Calling the results fills the buffers."""
@@ -71,60 +93,37 @@ class SourceReader:
                     length, crc = self._extend(extent, start, start + length, crc)
                 if length == sizes[extent] and expected[extent]:
                     if crc != expected[extent]:
-                        raise self._damaged(extent)
+                        raise self._extent(extent).damaged()
                     self._verified[extent] = 1
 
     def _extend(self, extent: int, start: int, end: int, crc: int) -> tuple[int, int]:
         if before := self._ends.pop((extent, start), None):
-            self._starts.pop((extent, before[0]), None)
-            start, crc = before[0], crc32_combine(before[2], crc, end - start)
+            self._starts.pop((extent, before.start), None)
+            start, crc = before.start, crc32_combine(before.crc, crc, end - start)
         if after := self._starts.pop((extent, end), None):
-            self._ends.pop((extent, after[1]), None)
-            end, crc = after[1], crc32_combine(crc, after[2], after[1] - end)
+            self._ends.pop((extent, after.end), None)
+            end, crc = after.end, crc32_combine(crc, after.crc, after.end - end)
         if end - start < self.extents.size[extent]:
-            self._starts[extent, start] = self._ends[extent, end] = (start, end, crc)
+            self._starts[extent, start] = self._ends[extent, end] = Seen(start, end, crc)
         return end - start, crc
 
-    def _damaged(self, extent: int) -> ChecksumError:
-        file = self.extents.files[self.extents.file[extent]]
-        storage.check_unchanged(file)
-        return ChecksumError(
-            f"{file.path} is damaged: the {self.extents.size[extent]:,} bytes at offset "
-            f"{self.extents.start[extent]:,} fail their CRC. Copy it again, or leave it out.",
-            path=file.path,
-        )
+    def _extent(self, number: int) -> Extent:
+        extents = self.extents
+        file = extents.files[extents.file[number]]
+        return Extent(file, extents.start[number], extents.size[number], extents.crc[number])
 
     @property
     def bytes_verified(self) -> int:
         sizes = (size for size, verified in zip(self.extents.size, self._verified, strict=False) if verified)
         return min(sum(sizes), self.bytes_read)
 
-    def finish(self) -> None:
-        self._verify_around_padding()
-        self.check_unchanged()
-
-    def _verify_around_padding(self) -> None:
-        """A CRC covers the few bytes between the tensors of a flat buffer too. So those are read now."""
-        runs: dict[int, list[tuple[int, int, int]]] = {}
-        for (extent, _), run in sorted(self._starts.items()):
+    def partly_seen(self) -> PartlySeen:
+        """What was read of the extents that have a CRC and could not be verified."""
+        found: PartlySeen = {}
+        for extent, seen in {(key[0], seen) for key, seen in (*self._starts.items(), *self._ends.items())}:
             if not self._verified[extent]:
-                runs.setdefault(extent, []).append(run)
-        for extent, seen in runs.items():
-            size = self.extents.size[extent]
-            apart: list[tuple[int, int, int]] = []
-            for run in (*seen, (size, size, 0)):
-                if not apart or run[0] >= apart[-1][1]:
-                    apart.append(run)
-            if size - sum(end - start for start, end, _ in apart) > max(_GAP_BYTES, size // 100):
-                continue
-            reader, whole, position = self._reader(self.extents.file[extent]), 0, 0
-            for start, end, crc in apart:
-                if start > position:
-                    whole = crc32(reader.read(self.extents.start[extent] + position, start - position), whole)
-                whole, position = crc32_combine(whole, crc, end - start), end
-            if whole != self.extents.crc[extent]:
-                raise self._damaged(extent)
-            self._verified[extent] = 1
+                found.setdefault(self._extent(extent), []).append(seen)
+        return found
 
     def check_unchanged(self) -> None:
         storage.each(storage.check_unchanged, self.extents.files, self.path)
@@ -137,8 +136,8 @@ class SourceReader:
 class SourceReaders:
     """Each is opened when first needed. Rank 0 needs another rank's only to trace a NaN or an infinity."""
 
-    def __init__(self, paths: list[str], schema_of: list[int], extents_of: Callable[[int], Extents]) -> None:
-        self.paths = paths
+    def __init__(self, names: list[str], schema_of: list[int], extents_of: Callable[[int], Extents]) -> None:
+        self.paths = names
         self._schema_of, self._extents_of = schema_of, extents_of
         self._opened: dict[int, SourceReader] = {}
         self._lock = threading.Lock()
@@ -149,6 +148,27 @@ class SourceReaders:
                 reader = SourceReader(self.paths[source], self._extents_of(source), self._schema_of[source])
                 self._opened.setdefault(source, reader)
         return self._opened[source]
+
+    def probe(self, sources: Sequence[int], tasks: Sequence[Task]) -> bool:
+        """Whether any of them lies beyond the page cache. Of many, a few stand for all if cached."""
+        recipes = {task.recipe for task in tasks}
+
+        @cache
+        def spread(recipes: frozenset[Recipe]) -> list[Task]:
+            own = [task for task in tasks if task.recipe in recipes]
+            ends = list(itertools.accumulate(task.count for task in own))
+            return [own[bisect.bisect(ends, ends[-1] * k // 4)] for k in (1, 2, 3) if ends and ends[-1]]
+
+        def distance(source: int) -> Distance:
+            own = (recipe for recipe in recipes if any(source in row.coefficients for row in recipe.rows))
+            return self.get(source).probe(spread(frozenset(own)))
+
+        few = sources[:: len(sources) // _PROBED + 1]
+        has_urls = any(paths.is_url(self.paths[source]) for source in sources)
+        if set(storage.each(distance, few)) <= {Distance.CACHE} and not has_urls:
+            return False
+        storage.each(distance, [source for source in sources if source not in few])
+        return True
 
     def __enter__(self) -> None:
         """Leaving closes them."""

@@ -1,20 +1,25 @@
 """One rank's share of the sum, from its open files to its account of them. The engine starts here."""
 
-from collections.abc import Sequence
+import concurrent.futures
+import dataclasses
+import math
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from distavg import storage
-from distavg.engine import arrays, sample
-from distavg.engine.buckets import buckets, tuning_for
-from distavg.engine.pipeline import Pipeline
+from distavg.engine import arrays, checksums, sample
+from distavg.engine.buckets import TensorRange, buckets, ranges
+from distavg.engine.pipeline import GRACE_SECONDS, Pipeline
+from distavg.engine.shares import Share
 from distavg.engine.source_reader import SourceReader, SourceReaders
 from distavg.engine.summing import Summer
+from distavg.engine.tuning import tuning_for
 from distavg.errors import listing, redact
 from distavg.planning.tasks import Task
 from distavg.ranks.communicator import Communicator
 from distavg.report import Rank
 from distavg.sinks.base import Sink
-from distavg.storage import paths
+from distavg.threads import in_thread
 
 
 class Outcome(NamedTuple):
@@ -22,39 +27,108 @@ class Outcome(NamedTuple):
     notices: list[str]
 
 
+class Findings(NamedTuple):
+    """What summing a share has shown. Only all shares together allow a verdict."""
+
+    account: Rank
+    partly_seen: checksums.PartlySeen
+    likeness: sample.Likeness
+    differing: list[str]  # The watched tensors that are not the same in all sources.
+
+
 def stream(
     tasks: Sequence[Task], readers: SourceReaders, mine: list[int], sinks: Sequence[Sink], comm: Communicator
 ) -> Outcome:
-    """Sum the sources in `mine`, fill the sinks, and check that no input changed meanwhile.
+    """Sum all tasks over the sources in `mine`, all-reduce, and fill the sinks.
 
     Only rank 0 has sinks, and only it gets the whole outcome.
     """
-    names = [redact(path) for path in readers.paths]
-    tuning = tuning_for(
-        comm.device != "cpu", any(map(paths.is_url, names)), comm.backend != "none", comm.ranks_here
-    )
-    backend = arrays.choose(tasks, comm.device, tuning.most_numbers, tuning.piece_bytes)
     sampler = sample.Sampler(tasks)
+    findings = _sum(tasks, ranges(tasks), readers, mine, sinks, sampler, comm, comm.backend != "none")
+    (verified,) = comm.on_each_rank(lambda: checksums.verify([findings.partly_seen]))
+    gathered = comm.gather((_with_verified(findings.account, verified), sampler.samples))
+    samples = {source: taken for _, of_rank in gathered for source, taken in of_rank.items()}
+    notices = _notices([sampler.likeness(samples)], findings.differing, readers.paths)
+    return Outcome([account for account, _ in gathered], notices)
+
+
+def stream_share(
+    tasks: Sequence[Task], share: Share, readers: SourceReaders, sinks: Sequence[Sink], comm: Communicator
+) -> Findings:
+    """Sum one share of the tasks over all their sources, and fill the sinks. No rank waits for another."""
+    sampler, alone = sample.Sampler(tasks), comm.alone(timeout=math.inf)
+    rows = {row for recipe in {wanted.task.recipe for wanted in share.ranges} for row in recipe.rows}
+    sources = sorted({source for row in rows for source in row.coefficients})
+    own_tasks = list({id(wanted.task): wanted.task for wanted in share.ranges}.values())
+    is_group = comm.backend != "none"
+    summed = in_thread(
+        lambda: _sum(own_tasks, share.ranges, readers, sources, sinks, sampler, alone, is_group)
+    )
+    try:
+        comm.wait([summed])
+    except BaseException:
+        comm.meter.cancel()
+        concurrent.futures.wait([summed], GRACE_SECONDS)
+        raise
+    return summed.result()
+
+
+def conclude(of_shares: Sequence[Findings], paths: Sequence[str]) -> Outcome:
+    """Verify the CRCs that span several shares, and say what the weights have shown."""
+    verified = checksums.verify(findings.partly_seen for findings in of_shares)
+    accounts = [findings.account for findings in of_shares]
+    differing = dict.fromkeys(name for findings in of_shares for name in findings.differing)
+    return Outcome(
+        list(map(_with_verified, accounts, verified)),
+        _notices([findings.likeness for findings in of_shares], list(differing), paths),
+    )
+
+
+def _sum(
+    tasks: Sequence[Task],
+    wanted: Iterable[TensorRange],
+    readers: SourceReaders,
+    sources: list[int],
+    sinks: Sequence[Sink],
+    sampler: sample.Sampler,
+    comm: Communicator,
+    has_torch: bool,
+) -> Findings:
+    """It ends with a check that no input has changed meanwhile."""
+    tuning = tuning_for(
+        is_gpu=comm.device != "cpu",
+        is_far=comm.any(comm.on_each_rank(lambda: readers.probe(sources, tasks))),
+        has_torch=has_torch,
+        ranks_here=comm.ranks_here,
+        sources=len(sources),
+    )
+    backend = arrays.choose(tasks, comm.device, tuning.piece_bytes)
     with readers, backend.session():
-        summer = Summer(backend, readers.get, mine, sampler, comm.meter, tuning.ahead)
+        summer = Summer(backend, readers.get, sources, sampler, comm.meter, tuning.ahead)
         with Pipeline(comm, summer, backend, sinks, tuning) as pipeline:
-            pipeline.run(buckets(tasks, tuning))
-        own = [readers.get(source) for source in mine]
-        comm.on_each_rank(lambda: storage.each(SourceReader.finish, own, names[0]))
+            pipeline.run(buckets(wanted, tuning))
+        own = [readers.get(source) for source in sources]
+        comm.on_each_rank(lambda: storage.each(SourceReader.check_unchanged, own, readers.paths[0]))
     account = Rank(
         rank=comm.rank,
         device=comm.device,
-        checkpoints=[names[source] for source in mine],
+        checkpoints=[redact(reader.path) for reader in own],
         bytes_read=sum(reader.bytes_read for reader in own),
         bytes_verified=sum(reader.bytes_verified for reader in own),
     )
-    gathered = comm.gather((account, sampler.samples))
-    samples = {source: taken for _, of_rank in gathered for source, taken in of_rank.items()}
-    newest = sampler.reference
-    notices = sample.notices(sample.distances(samples, newest), names, newest) if sampler.is_telling else []
-    if summer.differing:
-        differing = listing(map(repr, summer.differing))
+    partly_seen = {extent: seen for reader in own for extent, seen in reader.partly_seen().items()}
+    return Findings(account, partly_seen, sampler.likeness(sampler.samples), list(summer.differing))
+
+
+def _with_verified(account: Rank, more: int) -> Rank:
+    return dataclasses.replace(account, bytes_verified=min(account.bytes_verified + more, account.bytes_read))
+
+
+def _notices(likenesses: list[sample.Likeness], differing: list[str], paths: Sequence[str]) -> list[str]:
+    notices = sample.notices(likenesses, [redact(path) for path in paths])
+    if differing:
+        names = listing(map(repr, differing))
         notices.append(
-            f"These integer tensors differ between the checkpoints; the reference's are kept: {differing}."
+            f"These integer tensors differ between the checkpoints; the reference's are kept: {names}."
         )
-    return Outcome([account for account, _ in gathered], notices)
+    return notices

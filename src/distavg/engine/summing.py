@@ -1,6 +1,7 @@
 """The sum of one piece: add up this rank's sources, and on rank 0 turn the total into output bytes."""
 
 import math
+import operator
 from array import array
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -41,11 +42,13 @@ class _Terms(NamedTuple):
     uses: dict[int, list[tuple[int, float]]]  # By source: row and weight.
     places: list[list[int]]  # By row: where its sources are in `uses`.
     divisors: list[float]
+    are_alike: bool  # Whether all rows have the same sources.
 
 
 def _terms(rows: tuple[Row, ...], mine: frozenset[int]) -> _Terms:
     sources = sorted({source for row in rows for source in row.coefficients} & mine)
-    terms = _Terms({source: [] for source in sources}, [], [])
+    are_alike = all(row.coefficients.keys() == rows[0].coefficients.keys() for row in rows)
+    terms = _Terms({source: [] for source in sources}, [], [], are_alike)
     for number, row in enumerate(rows):
         # Equal shares are added as they are and divided once, which is faster and rounds less.
         is_mean = row.sums_to_one and len(set(row.coefficients.values())) == 1
@@ -93,19 +96,23 @@ class Summer:
     def add_up(self, piece: Piece, space: BucketMemory) -> None:
         arrays, recipe, terms = self._arrays, piece.recipe, self._terms(piece.recipe.rows)
         size, sample_spans = piece.count * SIZES[recipe.read], self._sampler.sample_spans(piece)
-        sums, staging, seen = self._accumulators(piece, space, terms), arrays.staging[:size], array("I")
+        sums, seen = self._accumulators(piece, space, terms), array("I")
         # Bytes that may go out unchanged are read straight to where they will be needed.
         kept = {source: space.host[at : at + size] for source, at in piece.verbatim_at.items()}
-        sources = ((self._reader(source), kept.get(source, staging)) for source in terms.uses)
-        for (source, uses), crcs in zip(
+        sources = ((self._reader(source), kept.get(source)) for source in terms.uses)
+        all_differ = False
+        for (source, uses), reading in zip(
             terms.uses.items(), read_piece(piece, sources, arrays, self._ahead), strict=True
         ):
-            data = kept.get(source, staging)
-            seen.extend(crcs)
+            if not all_differ:
+                crcs = reading.crcs()
+                all_differ = terms.are_alike and bool(seen) and all(map(operator.ne, crcs, seen))
+            seen.extend(crcs)  # Once each range is known to differ, further CRCs could tell no more.
             for task, start, end in sample_spans:
-                self._sampler.take(source, task, data[start:end], piece, arrays)
+                self._sampler.take(source, task, reading.data[start:end], piece, arrays)
             if sums:
-                values = arrays.widen(data, recipe.read, recipe.sum)
+                row, weight = uses[0]
+                values = arrays.widen(reading.data, recipe.read, recipe.sum, sums[row].place_for(weight))
                 for row, weight in uses:
                     sums[row].add(values, weight)
             self._meter.advance(size)

@@ -4,6 +4,8 @@ Every item knows its size, so every offset is known before a weight is read.
 """
 
 import json
+import math
+import os
 import struct
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -33,6 +35,7 @@ class Deferred(NamedTuple):
 
     size: int
     make: Callable[[], bytes]
+    covers: float = math.inf  # How many of the bytes right before it are all that it depends on.
 
 
 def deferred(make: Callable[[], bytes]) -> Deferred:
@@ -58,6 +61,24 @@ class Layout:
     @property
     def is_folder(self) -> bool:
         return "" not in self.files
+
+    @property
+    def sizes(self) -> dict[str, int]:
+        return {name: size_of(items) for name, items in self.files.items()}
+
+    @property
+    def size(self) -> int:
+        return sum(self.sizes.values())
+
+    def digest(self) -> str:
+        """Equal for two layouts whose writers can fill the same files."""
+        crc = 0
+        for name, items in self.files.items():
+            crc = crc32(os.fsencode(name), crc)
+            for item in items:
+                version = item.version if isinstance(item, File) else ""
+                crc = crc32(item if isinstance(item, bytes) else f"{item.size} {version}".encode(), crc)
+        return f"{crc:08x}"
 
     def holes(self) -> list[Hole]:
         return [item for items in self.files.values() for item in items if isinstance(item, Hole)]

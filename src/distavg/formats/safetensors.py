@@ -109,7 +109,8 @@ def file_layout(
             f"{_HEADER_BYTES:,}. Write a .pt file."
         )
     length = (size + len(padding)).to_bytes(8, "little")
-    return [Deferred(8 + size - len(entries), lambda: length + head()), entries + padding, *holes]
+    start = Deferred(8 + size - len(entries), lambda: length + head()) if record else length + head()
+    return [start, entries + padding, *holes]
 
 
 def _compact(value: Any) -> bytes:

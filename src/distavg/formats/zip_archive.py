@@ -122,12 +122,12 @@ def file_layout(contents: Mapping[str, Content], prefix: str = "") -> FileLayout
         header = _LOCAL.pack(MAGIC, 45, flags, 0, 0, _EPOCH, 0, unknown, unknown, len(encoded), len(extra))
         # What is deferred keeps a CRC and not the bytes, which outputs may then share.
         checked = crc32(content) if isinstance(content, bytes) else content
-        descriptor = Deferred(24 if wide else 16, partial(_descriptor, checked, size))
+        descriptor = Deferred(24 if wide else 16, partial(_descriptor, checked, size), covers=size)
         items += (header + encoded + extra, *body, descriptor)
         entries.append((encoded, checked, size, position))
         position += len(header) + len(encoded) + len(extra) + size + descriptor.size
     size = sum(_CENTRAL.size + len(name) + len(_zip64_extra(n, at)) for name, _, n, at in entries)
-    items.append(Deferred(size, lambda: b"".join(_central_entry(*entry) for entry in entries)))
+    items.append(Deferred(size, lambda: b"".join(_central_entry(*entry) for entry in entries), position))
     items.append(_end(len(entries), position, size))
     return items
 

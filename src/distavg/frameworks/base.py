@@ -92,8 +92,7 @@ class Evidence(Protocol):
         """What a checkpoint's name says."""
 
 
-@dataclass(frozen=True)
-class Framework:
+class Framework(NamedTuple):
     """Every field is tried on every checkpoint: distavg never has to tell which framework wrote one."""
 
     name: str
@@ -108,7 +107,7 @@ class Framework:
     flat_optimizers: Patterns = ()  # How the names of its entries start, where a format has no nesting.
     master_weights: Patterns = ()  # The dotted paths of the weights that an optimizer keeps, and steps from.
     envelope: Patterns = ()  # Keys under which no section is looked for.
-    unreadable: Mapping[str, str] = field(default_factory=dict)  # A class or function, and why it is.
+    unreadable: Mapping[str, str] = {}  # A class or function, and why it is.
 
     # Its step and its scores.
     steps: Paths = ()
@@ -122,7 +121,7 @@ class Framework:
     outer_wrappers: tuple[str, ...] = ()  # Those that could also be the name of a real submodule.
     wrapper_state: tuple[str, ...] = ()  # What an outer wrapper keeps beside the model.
     unwrap: Callable[[dict[str, str]], dict[str, str]] | None = None  # Maps on from saved to plain names.
-    old_names: Mapping[str, str] = field(default_factory=dict)  # A pattern, and the name that loads as it.
+    old_names: Mapping[str, str] = {}  # A pattern, and the name that loads as it.
     tied_heads: Patterns = ()  # Tensors that a file omits if they are tied to the embedding,
     embeddings: Patterns = ()
     tie_settings: tuple[str, ...] = ()  # and the keys of a config that say whether they are.
@@ -148,7 +147,7 @@ class Framework:
     depth_settings: tuple[str, ...] = ()  # and the number of its layers.
     outer_heads: Patterns = ()  # Tensors that lie at the top of the model that a config describes.
     # Patterns in the names that no such model has. Each with whose they are, and the way out.
-    foreign_names: Mapping[str, str] = field(default_factory=dict)
+    foreign_names: Mapping[str, str] = {}
     content_hashes: Patterns = ()  # Keys of text metadata that would be wrong for other weights.
     volatile_settings: Patterns = ()  # Keys of a config that may differ without a notice.
     unordered_settings: Patterns = ()  # Keys of a config whose lists are sets.
@@ -158,7 +157,7 @@ class Framework:
     world_sizes: tuple[str, ...] = ()  # Keys that say over how many ranks the model is split.
     shard_tensors: tuple[str, ...] = ()  # Endings of tensors that only a shard has.
     piece_files: Patterns = ()  # Parts of the path of a member that is a shard.
-    converters: Mapping[str, str] = field(default_factory=dict)  # For such a pattern, what joins them.
+    converters: Mapping[str, str] = {}  # For such a pattern, what joins them.
     tag_folders: Patterns = ()  # Subfolders for the shards, which are no model of their own.
     tag_files: tuple[str, ...] = ()  # Files that name the one such folder beside them.
     refusal: Callable[[str, NamedShapes], str | None] | None = None  # Given a file's name and a section.

@@ -106,6 +106,16 @@ class Communicator:
         """Rank 0's opinion: clocks differ."""
         return opinion
 
+    def any(self, flag: bool) -> bool:
+        """Whether it is true on any rank."""
+        return flag
+
+    def alone(self, timeout: float) -> "Communicator":
+        """For work of this rank's that waits for no other, while this communicator watches over it."""
+        alone = Communicator(self.device, timeout)
+        alone.meter, alone.ranks_here = self.meter, self.ranks_here
+        return alone
+
     def lost(self, reason: str) -> RankError:
         """The error for a run that has lost touch with its ranks. `reason` stands if none is gone."""
         return RankError(reason)

@@ -99,6 +99,9 @@ class GroupCommunicator(Communicator):
         """Every rank's number."""
         return [count for (count,) in self._round([own])[0]]
 
+    def any(self, flag: bool) -> bool:
+        return any(self.counts(flag))
+
     def _agree(self, opinion: bool) -> bool:
         return bool(self.counts(opinion)[0])
 

@@ -21,7 +21,7 @@ class FileSink:
         self._layout, self._draft = layout, draft
         holes = layout.holes()
         self.slots = list(dict.fromkeys(hole.slot for hole in holes))
-        self.size = sum(map(size_of, layout.files.values()))
+        self.size = layout.size
         self._repeated = _repeats(holes)
         self._is_complete = False
 

@@ -21,7 +21,7 @@ def check_place(path: str, selection: Selection) -> File | None:
     """Refuse a path that must never be written. Returns what lies there now."""
     storage.check_writable(path)
     existing = storage.look(path)
-    check_apart(path, selection.protected)
+    check_apart(path, selection.protected, exists=existing is not None)
     if existing is None or existing.is_dangling:
         return None
     if existing.is_stream:
@@ -32,12 +32,13 @@ def check_place(path: str, selection: Selection) -> File | None:
     return existing
 
 
-def check_apart(path: str, inputs: list[File]) -> None:
+def check_apart(path: str, inputs: list[File], exists: bool = True) -> None:
     """Refuse a path that is an input, holds one or lies in one."""
     own, *above = storage.lineage(path)
-    exists = storage.look(path) is not None
-    for file in inputs:
-        other, *above_other = storage.lineage(file.path) if exists else [storage.identity(file.path)]
+    lineages = storage.each(
+        lambda file: storage.lineage(file.path) if exists else [storage.identity(file.path)], inputs
+    )
+    for file, (other, *above_other) in zip(inputs, lineages, strict=True):
         if other == own:
             raise _never_replaced(path)
         if own in above_other or other in above:

@@ -1,6 +1,7 @@
 """Lay each output out as files, and decide on one that exists: already done, replaced or refused."""
 
-from dataclasses import replace
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 from distavg import storage
@@ -13,35 +14,71 @@ from distavg.sinks import comparison, guard
 from distavg.sinks.base import Action, Target
 from distavg.sinks.files import FileSink
 from distavg.storage import File, manifest, paths
+from distavg.storage.drafts import ExclusiveDraft
 
 _LARGE_BYTES = 1 << 20
 
 
-def file_targets(plan: RunPlan, is_dry_run: bool = False) -> list[Target]:
+@dataclass(frozen=True, kw_only=True)
+class FileTarget(Target):
+    layout: Layout
+    draft: ExclusiveDraft  # Nothing is on the storage before its first step.
+
+
+def file_targets(plan: RunPlan, is_dry_run: bool = False) -> list[FileTarget]:
     """For a dry run, an output that is in the way is a notice and no error."""
     large: dict[bytes, bytes] = {}
     return [_file_target(output, plan.selection, is_dry_run, large) for output in plan.outputs]
 
 
-def _file_target(
-    output: OutputPlan, selection: Selection, is_dry_run: bool, large: dict[bytes, bytes]
-) -> Target:
-    given = output.choice.path or "averaged" + registry.default_suffix(output.contents)
-    path = given.rstrip("/") or given
-    existing = guard.check_place(path, selection)
+def lay_out(output: OutputPlan, may_replace: bool = False, at_once: int = 1) -> FileTarget:
+    """Without a look at what is in its place."""
+    path = _path(output)
     layout = registry.lay_out(path, output.contents, RecordText(output.record))
-    if given != path and not layout.is_folder:
-        raise OutputError(f"{given} names a folder, but this average is one file. Give -o the file's name.")
-    _share_large_bytes(layout, large)
-    may_replace = output.choice.options["force"] or (existing is not None and _is_unfinished(existing))
-    sink = FileSink(layout, storage.draft(path, may_replace))
-    target = Target(
+    if output.choice.path not in (path, None) and not layout.is_folder:
+        raise OutputError(
+            f"{output.choice.path} names a folder, but this average is one file. Give -o the file's name."
+        )
+    draft = storage.draft(path, may_replace, at_once)
+    return FileTarget(
         path,
-        sink,
+        FileSink(layout, draft),
         registry.output_format(path, output.contents).has_envelope,
         notices=layout.notices,
         members=layout.members,
+        layout=layout,
+        draft=draft,
     )
+
+
+def refuse_to_compare(targets: Sequence[Target]) -> None:
+    """For a job in parts, none of which has all of the sum to compare an output with."""
+    for target in targets:
+        if target.action is Action.COMPARE:
+            raise _in_the_way(target.path, "is not known to be this average")
+
+
+def _path(output: OutputPlan) -> str:
+    given = output.choice.path or "averaged" + registry.default_suffix(output.contents)
+    return given.rstrip("/") or given
+
+
+def _file_target(
+    output: OutputPlan, selection: Selection, is_dry_run: bool, large: dict[bytes, bytes]
+) -> FileTarget:
+    path, options = _path(output), output.choice.options
+    if options["parallel"] == "tensors" and paths.is_url(path):
+        alone = Advice.use(parallel="checkpoints")
+        raise OutputError(
+            f"{path} is a URL, where ranks cannot each write their range. Pass {alone}, "
+            "or write to a shared filesystem and upload the result.",
+            advice=[alone],
+        )
+    existing = guard.check_place(path, selection)
+    may_replace = options["force"] or (existing is not None and _is_unfinished(existing))
+    target = lay_out(output, may_replace, len(selection.choices))
+    layout = target.layout
+    _share_large_bytes(layout, large)
     try:
         if existing and not may_replace:
             target = _verify_existing(existing, target, layout, output)
@@ -74,7 +111,7 @@ def _is_unfinished(output: File) -> bool:
     return paths.is_url(output.path) and not storage.children(output.path)
 
 
-def _verify_existing(existing: File, target: Target, layout: Layout, output: OutputPlan) -> Target:
+def _verify_existing(existing: File, target: FileTarget, layout: Layout, output: OutputPlan) -> FileTarget:
     """Without --force, an output that exists must turn out to be this very average."""
     path, earlier = target.path, guard.record_of(existing) or {}
     is_same_job = all(earlier.get(field) == output.record[field] for field in ("checkpoints", "options"))
@@ -102,7 +139,7 @@ def _has_other_files(target: Target, layout: Layout) -> bool:
     return any(registry.detect_folder([paths.name(name)]) for name in gained)
 
 
-def _comparing(target: Target, output: OutputPlan, earlier_record: dict[str, Any]) -> Target:
+def _comparing(target: FileTarget, output: OutputPlan, earlier_record: dict[str, Any]) -> FileTarget:
     layout = registry.lay_out(target.path, output.contents, RecordText(earlier_record, is_final=True))
     draft = comparison.Comparison(target.path, _in_the_way(target.path, "is not this average, byte for byte"))
     return replace(target, sink=FileSink(layout, draft), action=Action.COMPARE)

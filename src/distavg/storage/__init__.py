@@ -1,14 +1,15 @@
 """Bytes in and out, for local paths and fsspec URLs alike."""
 
 from distavg.storage import manifest, paths
-from distavg.storage.base import Buffer, Draft, File, Reader
+from distavg.storage.base import Buffer, Distance, Draft, File, Reader
+from distavg.storage.depth import each
 from distavg.storage.drafts import check_writable, draft
 from distavg.storage.files import (
     check_unchanged,
     children,
     chunks,
     decode,
-    each,
+    distance,
     glob,
     is_link,
     look,
@@ -24,6 +25,7 @@ from distavg.storage.identities import identity, lineage
 
 __all__ = [
     "Buffer",
+    "Distance",
     "Draft",
     "File",
     "Reader",
@@ -32,6 +34,7 @@ __all__ = [
     "children",
     "chunks",
     "decode",
+    "distance",
     "draft",
     "each",
     "glob",

@@ -1,5 +1,6 @@
 """What local and remote storage have in common."""
 
+import enum
 from collections.abc import Callable, Sequence
 from typing import NamedTuple, Protocol
 
@@ -37,13 +38,21 @@ class Inside(NamedTuple):
     crc: int | None
 
 
+class Distance(enum.IntEnum):
+    """Where a file's bytes come from. Beyond the cache, only many reads at once go at full speed."""
+
+    CACHE = enum.auto()
+    DISK = enum.auto()
+    NETWORK = enum.auto()
+
+
 class Reader(Protocol):
     """Range reads of one file. Any thread may call; a short read is an error."""
 
     def read(self, start: int, size: int) -> bytes: ...
 
     def begin(self, start: int, size: int, buffers: Sequence[memoryview]) -> Callable[[], None]:
-        """Ask for `size` bytes. The buffers are filled, in order, when the result is called."""
+        """Ask for `size` bytes. The buffers are filled, in order, once the result has returned."""
 
     def close(self) -> None: ...
 

@@ -2,7 +2,7 @@
 
 import contextlib
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Mapping
 
 from distavg.errors import OutputError
 from distavg.storage import paths, staging
@@ -24,16 +24,17 @@ def check_writable(path: str) -> None:
         )
 
 
-def draft(path: str, replace: bool) -> Draft:
+def draft(path: str, replace: bool, at_once: int = 1) -> "ExclusiveDraft":
+    """`at_once` outputs are written side by side, and share the memory for that."""
     check_writable(path)
-    return _Exclusive(path, replace)
+    return ExclusiveDraft(path, replace, at_once)
 
 
-class _Exclusive:
+class ExclusiveDraft:
     """A draft that does one step at a time, and none after it was aborted. Its first step creates it."""
 
-    def __init__(self, path: str, replace: bool) -> None:
-        self._path, self._replace = path, replace
+    def __init__(self, path: str, replace: bool, at_once: int) -> None:
+        self._path, self._replace, self._at_once = path, replace, at_once
         self._draft: Draft | None = None
         self._lock = threading.Lock()
         self._is_aborted = False
@@ -48,7 +49,7 @@ class _Exclusive:
 
     def _create(self) -> Draft:
         if not paths.is_url(self._path):
-            return staging.LocalDraft(self._path, self._replace)
+            return staging.LocalDraft(self._path, self._replace, self._at_once)
         from distavg.storage import uploads  # Importing fsspec takes as long as a small job.
 
         return uploads.UploadDraft(self._path, self._replace)
@@ -70,6 +71,16 @@ class _Exclusive:
     def finish(self) -> None:
         with self._step() as draft:
             draft.finish()
+
+    def reserve(self, sizes: Mapping[str, int]) -> str:
+        with self._step() as draft:
+            assert isinstance(draft, staging.LocalDraft)
+            return draft.reserve(sizes)
+
+    def adopt(self, root: str, names: Iterable[str]) -> None:
+        with self._step() as draft:
+            assert isinstance(draft, staging.LocalDraft)
+            draft.adopt(root, names)
 
     def commit(self) -> None:
         with self._step() as draft:

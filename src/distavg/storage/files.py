@@ -3,23 +3,21 @@
 import contextlib
 import hashlib
 import os
+import random
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from typing import Protocol, TypeVar
+from typing import Protocol
 
 from zlib_ng.zlib_ng import crc32
 
 from distavg import limits
 from distavg.errors import FormatError, InputError, MissingFileError
-from distavg.storage import local, paths
-from distavg.storage.base import File, Inside, MemberReader, Reader
-
-T = TypeVar("T")
-R = TypeVar("R")
+from distavg.storage import depth, local, local_reads, paths
+from distavg.storage.base import Distance, File, Inside, MemberReader, Reader
 
 _CHUNK_BYTES = 2 << 20
-_CHUNKS_AHEAD = 4
+_CHUNKS_AHEAD = 8
+_CHANCE = random.Random()  # The global one is the caller's.
 _SAMPLES, _SAMPLE_BYTES = 8, 8 << 10
 
 
@@ -28,7 +26,6 @@ class _Backend(Protocol):
     def children(self, path: str, /) -> list[File]: ...
     def glob(self, pattern: str, /) -> list[File]: ...
     def read_all(self, file: File, most: int, /) -> bytes: ...
-    def reader(self, file: File, /) -> Reader: ...
     def remove(self, path: str, /) -> None: ...
 
 
@@ -76,21 +73,44 @@ def member_of(archive: File, name: str, start: int, size: int, crc: int | None =
     )
 
 
-def reader(file: File) -> Reader:
+def distance(places: Sequence[tuple[File, range]]) -> Distance:
+    """Where the bytes of three spans come from. Two decide, since one may lie beside a header."""
+    found = [_distance(*place) for place in places[:2]]
+    if len(set(found)) > 1:
+        found += [_distance(*place) for place in places[2:]]
+    return sorted(found)[len(found) // 2] if found else Distance.CACHE
+
+
+def _distance(file: File, span: range) -> Distance:
+    if paths.is_url(file.path):
+        return Distance.NETWORK
+    # Any byte, since those that an earlier run has probed are cached.
+    offset = _CHANCE.choice(span or [0]) + (file.inside.start if file.inside else 0)
+    return local_reads.distance(file.on_storage, offset)
+
+
+def reader(file: File, distance: Distance = Distance.CACHE) -> Reader:
+    """A URL is read at depth whatever the `distance`."""
     if file.inside:
-        return MemberReader(reader(file.inside.archive), file.inside.start)
-    return _backend(file.path).reader(file)
+        return MemberReader(reader(file.inside.archive, distance), file.inside.start)
+    if not paths.is_url(file.path):
+        return local_reads.reader(file, distance)
+    from distavg.storage import remote
+
+    return remote.reader(file)
 
 
-def chunks(file: File) -> Iterator[memoryview]:
-    """All of a file, from front to back. It must not change meanwhile."""
+def chunks(file: File, span: range | None = None) -> Iterator[memoryview]:
+    """All of a file or a `span` of it, from front to back. It must not change meanwhile."""
+    span = range(file.size) if span is None else span
     asked: deque[tuple[Callable[[], None], memoryview]] = deque()
-    expected, crc = file.inside.crc if file.inside else None, 0
-    with contextlib.closing(reader(file)) as source:
-        for start in range(0, file.size, _CHUNK_BYTES):
-            buffer = memoryview(bytearray(min(_CHUNK_BYTES, file.size - start)))
+    expected, crc = file.inside.crc if file.inside and len(span) == file.size else None, 0
+    places = [(file, span)] * 3 if len(span) > _CHUNK_BYTES else []
+    with contextlib.closing(reader(file, distance(places))) as source:
+        for start in span[::_CHUNK_BYTES]:
+            buffer = memoryview(bytearray(min(_CHUNK_BYTES, span.stop - start)))
             asked.append((source.begin(start, len(buffer), [buffer]), buffer))
-            is_last = start + len(buffer) == file.size
+            is_last = start + len(buffer) == span.stop
             while len(asked) > (0 if is_last else _CHUNKS_AHEAD):
                 fill, buffer = asked.popleft()
                 fill()
@@ -103,11 +123,11 @@ def chunks(file: File) -> Iterator[memoryview]:
 
 def sample_digest(file: File) -> str:
     """A hash of some ranges, spread over the file. It tells two models apart, but proves no equality."""
-    size, digest = min(file.size, _SAMPLE_BYTES), hashlib.sha256()
+    size = min(file.size, _SAMPLE_BYTES)
+    starts = [(file.size - size) * number // (_SAMPLES - 1) for number in range(_SAMPLES)]
     with contextlib.closing(reader(file)) as source:
-        for number in range(_SAMPLES):
-            digest.update(source.read((file.size - size) * number // (_SAMPLES - 1), size))
-    return digest.hexdigest()
+        samples = depth.each(lambda start: source.read(start, size), starts, file.path)
+    return hashlib.sha256(b"".join(samples)).hexdigest()
 
 
 def read_bytes(file: File) -> bytes:
@@ -146,11 +166,3 @@ def check_unchanged(
     if now is None or (now.size, now.version) != (file.size, file.version):
         what = "vanished" if now is None else "changed"
         raise InputError(f"{file.path} {what} {when}")
-
-
-def each(function: Callable[[T], R], items: Sequence[T], where: str) -> list[R]:
-    """Map `function` over `items`: concurrently if `where` is remote, since then most of it is waiting."""
-    if len(items) < 2 or not paths.is_url(where):
-        return [function(item) for item in items]
-    with ThreadPoolExecutor(16, thread_name_prefix="distavg-header") as pool:
-        return list(pool.map(function, items))

@@ -2,7 +2,6 @@
 
 import contextlib
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from datetime import datetime
 from email.utils import parsedate_to_datetime
 from functools import lru_cache
@@ -11,13 +10,12 @@ from typing import Any
 import fsspec
 
 from distavg.errors import InputError, OutputError, redact
-from distavg.storage import archives, base, local, paths, retries
+from distavg.storage import archives, base, depth, local, local_reads, paths, retries
 from distavg.storage.base import File
 from distavg.storage.connections import connect
 
 _TAG_KEYS = ("ETag", "etag", "generation", "blob_id", "md5Hash", "Content-MD5", "Digest")
 _TIME_KEYS = ("LastModified", "Last-Modified", "last_modified", "mtime", "updated", "created")
-_REQUESTS = ThreadPoolExecutor(32, thread_name_prefix="distavg-request")
 
 
 def _mtime(info: dict[str, Any]) -> float:
@@ -59,7 +57,7 @@ def stat(url: str) -> File:
 
 def _listed(urls: list[str], infos: list[dict[str, Any]]) -> list[File]:
     if urls and paths.is_http(urls[0]):  # An index page gives names alone.
-        return list(_REQUESTS.map(stat, urls))
+        return list(depth.REQUESTS.map(stat, urls))
     return [_file(url, info) for url, info in zip(urls, infos, strict=True)]
 
 
@@ -114,14 +112,14 @@ def remove(url: str) -> None:
 
 def reader(file: File) -> base.Reader:
     if archive := paths.clean(paths.container(file.path)):
-        whole = reader(stat(archive)) if paths.is_url(archive) else local.reader(local.stat(archive))
+        whole = reader(stat(archive)) if paths.is_url(archive) else local_reads.reader(local.stat(archive))
         if (start := archives.start_of(file.path, connect(file.path), whole)) is not None:
             return base.MemberReader(whole, start)
         whole.close()
     elif paths.is_http(file.path) and file.size > 1 and not _serves_ranges(file):
         if paths.uncached(file.path) == file.path:
             raise _no_ranges(file)
-        return local.reader(_download(file))
+        return local_reads.reader(_download(file))
     return _Reader(file)
 
 
@@ -191,7 +189,7 @@ class _Reader:
         return data
 
     def begin(self, start: int, size: int, buffers: Sequence[memoryview]) -> Callable[[], None]:
-        request = _REQUESTS.submit(self.read, start, size)
+        request = depth.REQUESTS.submit(self.read, start, size)
 
         def scatter() -> None:
             data = memoryview(request.result())

@@ -9,14 +9,12 @@ import os
 import shutil
 import stat as modes
 import tempfile
-from collections.abc import Iterator
-from typing import BinaryIO
+from collections.abc import Iterable, Mapping
 
-from distavg.errors import OutputError
-from distavg.storage import manifest, paths
+from distavg.storage import depth, manifest, paths
 from distavg.storage.base import Buffer, appeared
+from distavg.storage.local_writes import FileWriter, writing
 
-_WRITE_BACK_BYTES = 8 << 20
 _AT_FDCWD, _RENAME_EXCHANGE = -100, 2  # From Linux's headers.
 _ACL = "system.posix_acl_access"
 
@@ -24,79 +22,72 @@ _ACL = "system.posix_acl_access"
 class LocalDraft:
     """In the hidden folder, `new` is the output, and `lock` tells a live run from a killed one."""
 
-    def __init__(self, path: str, replace: bool) -> None:
-        self._path, self._replace = path, replace
+    def __init__(self, path: str, replace: bool, at_once: int) -> None:
+        self._path, self._replace, self._at_once = path, replace, at_once
         self._target = os.path.realpath(path)  # A link stays, and what it leads to is replaced.
-        self._stream: BinaryIO | None = None
-        self._written = self._flushed = 0
+        self._writer: FileWriter | None = None
+        self._adopted_from: str | None = None
         self._names: list[str] = []
-        with self._errors():
+        with writing(self._path):
             if os.path.islink(self._target):
                 raise OSError(errno.ELOOP, os.strerror(errno.ELOOP))
             self._staging, self._lock = _claim_staging(self._target)
         self._new = os.path.join(self._staging, "new")
 
-    @contextlib.contextmanager
-    def _errors(self) -> Iterator[None]:
-        try:
-            yield
-        except OSError as error:
-            raise OutputError(f"{self._path} could not be written: {error.strerror}.") from None
-
     def start(self, name: str, size: int) -> None:
         self.finish()
-        with self._errors():
-            # One level at a time, so that a draft that was swept away is never half made again.
-            if name and not self._names:
-                os.mkdir(self._new)
-            for folder in reversed(list(manifest.parents(name))):
-                with contextlib.suppress(FileExistsError):
-                    os.mkdir(_inside(self._new, folder))
-            self._stream = open(_inside(self._new, name), "xb", buffering=256 << 10)  # noqa: SIM115
+        with writing(self._path):
+            _make_folders(self._new, name, is_first=not self._names)
+            self._writer = FileWriter(inside(self._new, name), os.O_CREAT | os.O_EXCL, size, self._at_once)
         self._names.append(name)
-        self._written = self._flushed = 0
 
     def write(self, data: Buffer) -> None:
-        assert self._stream
+        assert self._writer
         try:
-            self._written += self._stream.write(data)
-            if self._written - self._flushed >= _WRITE_BACK_BYTES and hasattr(os, "posix_fadvise"):
-                # Starts the write-back without waiting for it, which leaves little to the final sync.
-                # It also frees the pages that are on disk by now, for the next writes to use again.
-                start = max(0, self._flushed - 4 * _WRITE_BACK_BYTES)
-                os.posix_fadvise(self._stream.fileno(), start, self._written - start, os.POSIX_FADV_DONTNEED)
-                self._flushed = self._written
+            self._writer.write(data)
         except OSError:
-            with self._errors():
+            with writing(self._path):
                 raise
 
     def revise(self, data: bytes) -> None:
-        assert self._stream
-        with self._errors():
-            self._stream.flush()
+        assert self._writer
+        with writing(self._path):
+            self._writer.flush()
             try:
-                os.pwrite(self._stream.fileno(), data, 0)
+                self._writer.overwrite_start(data)
             except OSError as error:  # Some mounts of object stores take a file from front to back only.
                 if error.errno not in (errno.EINVAL, errno.ESPIPE, errno.EOPNOTSUPP):
                     raise
 
     def finish(self) -> None:
-        if self._stream:
-            with self._errors():
-                self._stream.flush()
-                os.fsync(self._stream.fileno())
-                self._stream.close()
-            self._stream = None
+        if self._writer:
+            with writing(self._path):
+                self._writer.finish()
+            self._writer = None
+
+    def reserve(self, sizes: Mapping[str, int]) -> str:
+        """In place of writing: make the files for others to fill. Returns where they are."""
+        with writing(self._path):
+            reserve(self._new, sizes)
+        self._names = list(sizes)
+        return self._new
+
+    def adopt(self, root: str, names: Iterable[str]) -> None:
+        """In place of writing: take files that are complete. Without a commit, they go back to `root`."""
+        with writing(self._path):
+            os.rename(root, self._new)
+        self._names, self._adopted_from = list(names), root
 
     def commit(self) -> None:
         folders = {folder for name in self._names for folder in ("", *manifest.parents(name)) if name}
-        with self._errors():
+        with writing(self._path):
             for folder in folders:
-                _sync_folder(_inside(self._new, folder))
+                _sync_folder(inside(self._new, folder))
             if self._replace and os.path.lexists(self._target):
                 self._take_place_of_old(folders)
             else:
                 self._take_free_place()
+            self._adopted_from = None
             _sync_folder(os.path.dirname(self._target))
         self.abort()
 
@@ -113,8 +104,8 @@ class LocalDraft:
         old_names = list(manifest.own_files(self._path, self._names)) if was_folder else [""]
         _inherit_access(self._target, old_names, self._new, self._names)
         for folder in folders:
-            if os.path.isdir(_inside(self._target, folder)):
-                _copy_access(_inside(self._target, folder), _inside(self._new, folder))
+            if os.path.isdir(inside(self._target, folder)):
+                _copy_access(inside(self._target, folder), inside(self._new, folder))
         if not (was_folder or folders):
             os.replace(self._new, self._target)
         elif not _exchange(self._new, self._target):
@@ -122,19 +113,62 @@ class LocalDraft:
             os.rename(self._new, self._target)
 
     def abort(self) -> None:
-        if self._stream:
-            with contextlib.suppress(OSError):
-                self._stream.close()
+        if self._writer:
+            self._writer.close()
         if self._lock >= 0:
             with contextlib.suppress(OSError):  # Then it stays, for the next run to try.
                 _restore_old(self._staging, self._target)
+                if self._adopted_from:
+                    os.rename(self._new, self._adopted_from)
                 os.close(self._lock)  # First, since NFS cannot remove a folder with an open file.
                 shutil.rmtree(self._staging, ignore_errors=True)
             self._lock = -1
 
 
-def _inside(root: str, name: str) -> str:
+def inside(root: str, name: str) -> str:
+    """A file of an output. The name "" is the output itself."""
     return os.path.join(root, name) if name else root
+
+
+def reserve(root: str, sizes: Mapping[str, int]) -> None:
+    """Make an output's files at their full size, so that every node agrees on where they end."""
+    for number, name in enumerate(sizes):
+        _make_folders(root, name, is_first=not number)
+
+    def create(name: str) -> None:
+        with open(inside(root, name), "xb") as file:
+            file.truncate(sizes[name])
+
+    depth.each(create, list(sizes))
+
+
+def is_reserved(root: str, sizes: Mapping[str, int]) -> bool:
+    def has_size(name: str) -> bool:
+        return os.path.isfile(inside(root, name)) and os.path.getsize(inside(root, name)) == sizes[name]
+
+    return all(depth.each(has_size, list(sizes)))
+
+
+def discard(root: str) -> None:
+    """Remove what `reserve` has made."""
+    shutil.rmtree(root, ignore_errors=True)
+    with contextlib.suppress(OSError):
+        os.remove(root)
+
+
+def device_of(path: str) -> int:
+    """The filesystem that a path lies on, or would. A rename cannot leave it."""
+    path = os.path.realpath(path)
+    return os.stat(path).st_dev if os.path.exists(path) else device_of(os.path.dirname(path))
+
+
+def _make_folders(root: str, name: str, is_first: bool) -> None:
+    """One level at a time, so that a draft that was swept away is never half made again."""
+    if name and is_first:
+        os.mkdir(root)
+    for folder in reversed(list(manifest.parents(name))):
+        with contextlib.suppress(FileExistsError):
+            os.mkdir(inside(root, folder))
 
 
 def _claim_staging(target: str) -> tuple[str, int]:
@@ -199,10 +233,10 @@ def _sync_folder(folder: str) -> None:
 
 def _inherit_access(old: str, old_names: list[str], new: str, new_names: list[str]) -> None:
     """Each file is as private as its namesake was. One that has none is as private as any was."""
-    old_files = {name: _inside(old, name) for name in old_names if os.path.exists(_inside(old, name))}
+    old_files = {name: inside(old, name) for name in old_names if os.path.exists(inside(old, name))}
     strictest = functools.reduce(operator.and_, (os.stat(path).st_mode for path in old_files.values()))
     for name in new_names:
-        path = _inside(new, name)
+        path = inside(new, name)
         if name in old_files:
             _copy_access(old_files[name], path)
         else:

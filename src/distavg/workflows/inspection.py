@@ -199,6 +199,6 @@ def _measure_distances(
         return [f"These cannot be averaged: {error}"]
     distances = sample.distances(sampler.samples, choice.reference)
     for number, distance in distances.items():
-        rows[candidates[number]].distance = distance.relative
+        rows[candidates[number]].distance = distance
     names = [rows[candidate].path for candidate in candidates]
-    return sample.notices(distances, names, choice.reference) if sampler.is_telling else []
+    return sample.notices([sampler.likeness(sampler.samples)], names)

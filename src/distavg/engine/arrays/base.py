@@ -9,9 +9,8 @@ Array = Any  # A flat np.ndarray or torch.Tensor.
 class Arrays(Protocol):
     """Every thread has scratch space of its own, enough for one piece. All versions round alike."""
 
-    @property
-    def staging(self) -> memoryview:
-        """Host memory to read a piece into."""
+    def staging(self, number: int) -> memoryview:
+        """Host memory to read a piece into. Each is made when it is first asked for."""
 
     def host(self, size: int) -> memoryview:
         """Page-aligned memory to read into."""
@@ -24,8 +23,8 @@ class Arrays(Protocol):
     def scratch(self, use: str, count: int, dtype: str) -> Array:
         """This thread's space on the device for one `use`. That of "term" lasts until the next `add`."""
 
-    def widen(self, data: memoryview, dtype: str, wide: str) -> Array:
-        """The numbers on the device, valid until this thread's next call."""
+    def widen(self, data: memoryview, dtype: str, wide: str, out: Array | None = None) -> Array:
+        """The numbers on the device: in `out`, or else valid until this thread's next call."""
 
     def add(self, total: Array, values: Array, weight: float, is_first: bool) -> None: ...
 

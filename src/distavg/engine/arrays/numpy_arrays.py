@@ -1,26 +1,29 @@
-"""The sum's array operations in NumPy."""
+"""The sum's array operations in NumPy. NumKong casts half precision, which NumPy does slowly or not."""
 
 import contextlib
 import threading
 from collections.abc import Iterator
 from contextlib import AbstractContextManager
-from typing import Any
+from functools import cache
+from typing import Any, cast
 
 import numpy as np
 
+# isort: split
+import numkong  # After NumPy, or it would import that itself, and swallow a signal that comes meanwhile.
+
 from distavg.buffers import aligned
 from distavg.engine.arrays.base import Array
-from distavg.engine.arrays.halves import Halves
 from distavg.formats.dtypes import SIZES
 
+_NAMES = {4: "float32", 8: "float64"}  # Of the sum's dtypes, by size. To ask NumPy takes long.
 _HALVES = ("bfloat16", "float16")
 
 
 class NumpyArrays(threading.local):
-    def __init__(self, numbers: int, staging: int) -> None:
-        self.staging = aligned(staging)
-        self._scratch = {use: self.memory(8 * numbers) for use in ("wide", "term")}
-        self._halves = Halves(*(self.memory(4 * numbers + 4) for _ in range(3)))
+    def __init__(self, staging: int) -> None:
+        self.staging = cache(lambda number: aligned(staging))
+        self._scratch: dict[str, Array] = {}
 
     def host(self, size: int) -> memoryview:
         return aligned(size)
@@ -37,16 +40,16 @@ class NumpyArrays(threading.local):
             self._scratch[use] = self.memory(1 << (size - 1).bit_length())
         return self.view(self._scratch[use], 0, count, dtype)
 
-    def widen(self, data: memoryview, dtype: str, wide: str) -> Array:
+    def widen(self, data: memoryview, dtype: str, wide: str, out: Array | None = None) -> Array:
+        if dtype == wide and out is None:
+            return np.frombuffer(data, dtype)
+        if out is None:
+            out = self.scratch("wide", len(data) // SIZES[dtype], wide)
         if dtype in _HALVES:
-            values, dtype = self._halves.widen(np.frombuffer(data, np.uint16), dtype), "float32"
+            numkong.astype(_as_halves(data, dtype), cast(Any, wide), out=out)
         else:
-            values = np.frombuffer(data, dtype)
-        if dtype == wide:
-            return values
-        widened = self.scratch("wide", len(values), wide)
-        widened[...] = values
-        return widened
+            out[...] = np.frombuffer(data, dtype)
+        return out
 
     def add(self, total: Array, values: Array, weight: float, is_first: bool) -> None:
         if is_first:
@@ -55,7 +58,7 @@ class NumpyArrays(threading.local):
             total += values
         else:
             total += np.multiply(
-                values, weight, out=np.frombuffer(self._scratch["term"], values.dtype, len(values))
+                values, weight, out=self.scratch("term", len(values), _NAMES[values.itemsize])
             )
 
     def divide(self, total: Array, divisor: float) -> None:
@@ -63,7 +66,10 @@ class NumpyArrays(threading.local):
 
     def narrow(self, values: Array, out: memoryview, dtype: str) -> None:
         if dtype in _HALVES:
-            self._halves.narrow(values.astype(np.float32, copy=False), np.frombuffer(out, np.uint16), dtype)
+            # Through float32, as torch goes.
+            numkong.astype(
+                values.astype(np.float32, copy=False), cast(Any, dtype), out=_as_halves(out, dtype)
+            )
         else:
             np.frombuffer(out, dtype)[...] = values
 
@@ -79,3 +85,8 @@ class NumpyArrays(threading.local):
     @contextlib.contextmanager
     def session(self) -> Iterator[None]:
         yield
+
+
+def _as_halves(data: memoryview, dtype: Any) -> Any:
+    bits = np.frombuffer(data, np.uint16)
+    return numkong.from_pointer(bits.ctypes.data, len(bits), dtype, owner=bits)

@@ -1,9 +1,9 @@
-"""The sum's array operations in torch: for GPUs, float8 and large float16 jobs."""
+"""The sum's array operations in torch: for GPUs and float8."""
 
 import contextlib
 import threading
 from collections.abc import Iterator
-from functools import cached_property
+from functools import cache, cached_property
 
 import numpy as np
 import torch
@@ -17,14 +17,10 @@ class TorchArrays(threading.local):
     """On a GPU each thread has a stream and a pinned buffer, so one's copies overlap the others' reads."""
 
     def __init__(self, staging: int, device: str) -> None:
-        self._staging_size = staging
+        self.staging = cache(lambda number: self.host(staging))
         self._scratch: dict[str, Array] = {}
         self._device = torch.device(device)
         self._on_gpu = self._device.type == "cuda"
-
-    @cached_property
-    def staging(self) -> memoryview:
-        return self.host(self._staging_size)
 
     def _room(self, use: str, count: int, dtype: torch.dtype) -> Array:
         """Scratch space that grows to the size that is needed, since a GPU's is not allocated lazily."""
@@ -54,10 +50,12 @@ class TorchArrays(threading.local):
     def view(self, memory: Array, start: int, count: int, dtype: str) -> Array:
         return memory[start : start + count * SIZES[dtype]].view(getattr(torch, dtype))
 
-    def widen(self, data: memoryview, dtype: str, wide: str) -> Array:
+    def widen(self, data: memoryview, dtype: str, wide: str, out: Array | None = None) -> Array:
         values = torch.frombuffer(data, dtype=getattr(torch, dtype))
         if self._on_gpu:
             values = self._room("stored", len(values), values.dtype).copy_(values)
+        if out is not None:
+            return out.copy_(values)
         return (
             values if dtype == wide else self._room("wide", len(values), getattr(torch, wide)).copy_(values)
         )

@@ -95,8 +95,9 @@ class DcpCheckpoint(Checkpoint):
         """For chunks of one file, each with its CRC."""
         file = self.files[chunks[0][1].file]
         with contextlib.closing(storage.reader(file)) as reader, parsing(file.path):
-            where = file.path if len(self._numbers) < 8 else ""  # Many files are read side by side already.
-            return storage.each(lambda chunk: self._chunk(*chunk, file, reader), chunks, where)
+            if len(self._numbers) >= 8:  # Many files are read side by side already.
+                return [self._chunk(*chunk, file, reader) for chunk in chunks]
+            return storage.each(lambda chunk: self._chunk(*chunk, file, reader), chunks, file.path)
 
     def _chunk(self, dtype: str, item: Item, file: File, reader: Reader) -> tuple[_Chunk, int]:
         """Chunks of one shape tend to begin with the same bytes. Then only their CRCs differ."""

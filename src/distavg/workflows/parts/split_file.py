@@ -1,61 +1,92 @@
 """The plan of an average in parts, as it lies in the folder OUTPUT.parts beside those parts."""
 
+import abc
 import contextlib
 import json
-import math
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import zip_longest
-from typing import Any
+from typing import Any, ClassVar
 
 from distavg import storage
 from distavg.errors import InputError, OutputError
 from distavg.options import Options, PathLike, RunOptions, resolve
 from distavg.planning import record
-from distavg.selection.choices import Source
-from distavg.sinks import guard
+from distavg.planning.output_plan import RunPlan
+from distavg.report import Plan, Report
+from distavg.run import Job, Progress
+from distavg.selection.choices import Choice, Selection, Source
 from distavg.sinks.files import write_file
-from distavg.storage import File, paths
+from distavg.sinks.targets import FileTarget
+from distavg.storage import File, paths, staging
 
-VERSION = 1
 _PLAN = "plan.json"
 _OURS = re.compile(r"plan\.json|part-\d+\.(pt|json)")
+_DRAFT = re.compile(r"\.draft-[0-9a-f]+-\d+")  # Hidden, so that no search takes it for a checkpoint.
 _UNSIGNED = ("digest", "run", "report")  # What bears on no part.
 
 
 @dataclass(frozen=True)
-class SplitFile:
+class SplitFile(abc.ABC):
+    """What the two ways to divide the work have in common."""
+
+    VERSION: ClassVar[int]
     folder: str
     fields: dict[str, Any]
 
     @classmethod
-    def of(cls, described: dict[str, Any], options: Options, report: dict[str, Any]) -> "SplitFile":
+    @abc.abstractmethod
+    def check(cls, selection: Selection) -> None:
+        """Refuse what these parts cannot do."""
+
+    @classmethod
+    @abc.abstractmethod
+    def describe(cls, fields: dict[str, Any], plan: RunPlan, job: Job, parts: int) -> dict[str, Any]:
+        """The common `fields`, with all else that decides the parts."""
+
+    @classmethod
+    @abc.abstractmethod
+    def to_report(cls, summary: Plan) -> dict[str, Any]:
+        """What the merge is to say of the whole job."""
+
+    @property
+    @abc.abstractmethod
+    def parts(self) -> range: ...
+
+    def prepare(self, targets: Sequence[FileTarget]) -> None:
+        """Once the plan is saved."""
+        self._remove_drafts()
+
+    @abc.abstractmethod
+    def has_part(self, index: int) -> bool: ...
+
+    @abc.abstractmethod
+    def run_part(self, index: int, progress: Progress | None) -> Report: ...
+
+    @abc.abstractmethod
+    def problems(self) -> Iterator[str]:
+        """What keeps the parts from being merged."""
+
+    @abc.abstractmethod
+    def merge(self, force: bool, progress: Progress | None) -> Report: ...
+
+    @classmethod
+    def of(cls, described: dict[str, Any], options: Options, summary: Plan) -> "SplitFile":
         run = RunOptions.__annotations__
         fields = {
-            "version": VERSION,
+            "version": cls.VERSION,
             **described,
             "options": {k: v for k, v in options.items() if k not in run},
         }
         fields |= {"digest": record.digest(fields), "run": {k: v for k, v in options.items() if k in run}}
-        fields["report"] = report
+        fields["report"] = cls.to_report(summary)
         return cls(fields["output"] + ".parts", fields)
-
-    @classmethod
-    def load(cls, folder: PathLike) -> "SplitFile":
-        path = paths.clean(folder)
-        if (fields := _read(path)) is None:
-            raise InputError(f"{path} holds no plan. `distavg split` writes one, and the merge removes it.")
-        if fields.get("version", VERSION) != VERSION:
-            raise InputError(f"The plan in {path} is from a newer distavg. Upgrade, or split again.")
-        if fields.get("digest") != record.digest({k: v for k, v in fields.items() if k not in _UNSIGNED}):
-            raise InputError(f"The plan in {path} is damaged or was edited. Split again.")
-        return cls(path, fields)
 
     def save(self) -> bool:
         """Write the plan, and say whether it took the place of a different one."""
-        earlier = _read(self.folder) or {}
-        if "slices" not in earlier and self._files():
+        earlier = self.read(_PLAN) or {}
+        if "sources" not in earlier and self._files():
             raise OutputError(
                 f"{self._files()[0]} belongs to no plan, and the parts would replace it. "
                 "Move it away, or choose another -o."
@@ -71,75 +102,76 @@ class SplitFile:
         return is_new
 
     def remove(self) -> None:
+        self._remove_drafts()
         for path in (*self._files(), self.folder):
             with contextlib.suppress(OutputError):  # What someone else put there stays.
                 storage.remove(path)
 
-    def _files(self) -> list[str]:
+    def _remove_drafts(self, but: Iterable[str] = ()) -> None:
+        for path in set(self._files(_DRAFT)).difference(but):
+            staging.discard(path)
+
+    def _files(self, pattern: re.Pattern[str] = _OURS) -> list[str]:
         """The parts, and last the plan."""
         names = storage.children(self.folder) if storage.look(self.folder) else {}
-        return [paths.join(self.folder, name) for name in sorted(filter(_OURS.fullmatch, names))]
+        return [paths.join(self.folder, name) for name in sorted(filter(pattern.fullmatch, names))]
 
-    @property
-    def parts(self) -> range:
-        return range(len(self.fields["slices"]))
+    def draft_path(self, output: int) -> str:
+        """It is this plan's alone, so that a part of an earlier one, still running, cannot write to it."""
+        return paths.join(self.folder, f".draft-{self.fields['digest'][:16]}-{output}")
+
+    def read(self, name: str) -> dict[str, Any] | None:
+        return _read(self.folder, name)
+
+    def write(self, name: str, fields: dict[str, Any]) -> None:
+        write_file(paths.join(self.folder, name), json.dumps(fields).encode())
 
     def options(self, **changes: Any) -> Options:
         return resolve(self.fields["options"] | self.fields["run"] | changes)
-
-    def part_path(self, index: int) -> str:
-        return paths.join(self.folder, f"part-{index}.pt")
-
-    def save_notices(self, index: int, notices: list[str]) -> None:
-        """For the merge to repeat: few read the log of each task of an array."""
-        if notices:
-            fields = {"part": self.part_record(index), "notices": notices}
-            write_file(paths.join(self.folder, f"part-{index}.json"), json.dumps(fields).encode())
-
-    def notices_of(self, index: int) -> list[str]:
-        fields = _read(self.folder, f"part-{index}.json") or {}
-        return list(fields["notices"]) if fields.get("part") == self.part_record(index) else []
-
-    def sources_of(self, index: int) -> list[dict[str, Any]]:
-        return [self.fields["sources"][number] for number in self.fields["slices"][index]]
-
-    def share(self, index: int) -> float:
-        return math.fsum(source["coefficient"] for source in self.sources_of(index))
-
-    def part_record(self, index: int) -> dict[str, Any]:
-        """A part's record. It covers all that decides the part, so mending one input costs one part."""
-        digest = record.digest([self.fields["output"], self.fields["options"], self.sources_of(index)])
-        return {"version": VERSION, "plan": digest, "part": index, "share": self.share(index)}
-
-    def _record_found(self, index: int) -> dict[str, Any] | None:
-        file = storage.look(self.part_path(index))
-        return file and guard.record_of(file)
-
-    def has_part(self, index: int) -> bool:
-        return self._record_found(index) == self.part_record(index)
-
-    def problems(self) -> Iterator[str]:
-        records = list(map(self.part_record, self.parts))
-        for index in self.parts:
-            found = self._record_found(index)
-            if found is None:
-                yield f"part {index} is missing or incomplete"
-            elif found not in records:
-                yield f"part {index} is from another plan"
-            elif found != records[index]:
-                yield f"part {index} is a second copy of part {found['part']}"
 
     def unchanged_source(self, number: int) -> Source:
         """A checkpoint, which must still be as it was when the plan was made."""
         planned = self.fields["sources"][number]
         when = "after the split. Split or submit again."
-        for (path, size, version), sample in zip_longest(planned["files"], planned.get("samples", ())):
-            storage.check_unchanged(file := File(path, size, version, 0), when)
+
+        def check(file: File, sample: str | None) -> None:
+            storage.check_unchanged(file, when)
             if sample and sample != storage.sample_digest(file):
-                raise InputError(f"{path} changed {when}")
+                raise InputError(f"{file.path} changed {when}")
+
+        files = [File(path, size, version, 0) for path, size, version in planned["files"]]
+        storage.each(lambda pair: check(*pair), list(zip_longest(files, planned.get("samples", ()))))
         return Source(storage.stat(planned["path"]), planned["step"])
 
+    def selection(self, sources: list[Source], choices: list[Choice]) -> Selection:
+        """With the base and the form that the options name, and with what no output may replace."""
+        fields, options = self.fields, choices[0].options
+        found = storage.each(storage.look, [source["path"] for source in fields["sources"]])
+        selection = Selection(
+            sources,
+            choices,
+            protected=list(filter(None, found)),
+            run_folders=[File(path, 0, "", 0) for path in fields["runs"]],
+        )
+        if options["base"]:
+            selection.add_base(self.unchanged_source(len(fields["sources"]) - 1).file)
+        if options["like"]:
+            selection.add_like(storage.stat(str(options["like"])))
+        return selection
 
-def _read(folder: str, name: str = _PLAN) -> dict[str, Any] | None:
+
+def load(folder: PathLike, kinds: Iterable[type[SplitFile]]) -> SplitFile:
+    path, by_version = paths.clean(folder), {kind.VERSION: kind for kind in kinds}
+    if (fields := _read(path, _PLAN)) is None:
+        raise InputError(f"{path} holds no plan. `distavg split` writes one, and the merge removes it.")
+    version = fields.get("version", min(by_version))
+    if version not in list(by_version):
+        raise InputError(f"The plan in {path} is from a newer distavg. Upgrade, or split again.")
+    if fields.get("digest") != record.digest({k: v for k, v in fields.items() if k not in _UNSIGNED}):
+        raise InputError(f"The plan in {path} is damaged or was edited. Split again.")
+    return by_version[version](path, fields)
+
+
+def _read(folder: str, name: str) -> dict[str, Any] | None:
     file = storage.look(paths.join(folder, name))
     return file and (record.parse(storage.read_text(file)) or {})

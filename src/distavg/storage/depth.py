@@ -1,0 +1,30 @@
+"""Keep many requests in flight where the storage keeps us waiting, and spend no thread where it does not."""
+
+import time
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import TypeVar
+
+from distavg.storage import paths
+
+T = TypeVar("T")
+R = TypeVar("R")
+
+IN_FLIGHT = 32  # Of 2 MiB each, they fill a link of 10 GB/s that takes 5 ms a request.
+REQUESTS = ThreadPoolExecutor(IN_FLIGHT, thread_name_prefix="distavg-request")
+_NOTICEABLE_SECONDS = 0.002
+
+
+def each(function: Callable[[T], R], items: Sequence[T], where: str = "") -> list[R]:
+    """Map `function` over `items`: concurrently if `where` is a URL, or once most of the time is waiting."""
+    results: list[R] = []
+    started, worked = time.perf_counter(), time.thread_time()
+    is_waiting = paths.is_url(where)
+    for item in items:
+        if is_waiting and len(items) - len(results) > 1:
+            with ThreadPoolExecutor(IN_FLIGHT // 2, thread_name_prefix="distavg-header") as pool:
+                return [*results, *pool.map(function, items[len(results) :])]
+        results.append(function(item))
+        elapsed = time.perf_counter() - started
+        is_waiting = elapsed > _NOTICEABLE_SECONDS and elapsed > 3 * (time.thread_time() - worked)
+    return results
