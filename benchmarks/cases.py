@@ -148,7 +148,7 @@ def capped(setting: Setting) -> dict[str, Entrant]:
 
 
 def nodes(setting: Setting) -> dict[str, Entrant]:
-    """Each rank has a link of 50 MB/s and a cache of its own. The times are the runs' own, without start-up."""
+    """Each rank has its own cache, and a link of 50 MB/s. The times are without start-up."""
     link = over_link(setting.scratch.parent, 1, 50)
 
     def on(count: int, parallel: str) -> Entrant:

@@ -1,6 +1,7 @@
 """Host memory that is quick to read into."""
 
 import contextlib
+import ctypes
 import mmap
 
 _HUGE_PAGE = 2 << 20
@@ -27,7 +28,9 @@ def copy(target: memoryview, source: memoryview) -> None:
     if source.readonly or len(source) < _LONG_COPY:
         target[:] = source
         return
-    import ctypes  # Here, since only a sum needs it.
+    ctypes.memmove(address(target), address(source), len(target))
 
-    array = ctypes.c_char * 0
-    ctypes.memmove(array.from_buffer(target), array.from_buffer(source), len(target))
+
+def address(data: memoryview) -> int:
+    """Of memory that is writable and not empty."""
+    return ctypes.addressof(ctypes.c_char.from_buffer(data))

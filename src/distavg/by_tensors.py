@@ -8,11 +8,11 @@ import contextlib
 import dataclasses
 from collections import ChainMap
 from collections.abc import Sequence
-from functools import partial
 from typing import NamedTuple
 
 from distavg import storage
-from distavg.engine import shares, stream
+from distavg.engine import stream
+from distavg.engine.shares import Share, share_of
 from distavg.errors import OutputError
 from distavg.options import Inputs, PathLike
 from distavg.planning.output_plan import RunPlan
@@ -23,7 +23,6 @@ from distavg.sinks import ranges
 from distavg.sinks.base import Action
 from distavg.sinks.ranges import Assignment, RangeSink, Written
 from distavg.sinks.targets import FileTarget, file_targets, lay_out
-from distavg.threads import in_thread
 
 
 class Reserved(NamedTuple):
@@ -38,25 +37,39 @@ class Receipt(NamedTuple):
     written: list[Written]  # For each output that is written.
 
 
+class Work(NamedTuple):
+    """One writer's share of a job."""
+
+    job: Job
+    share: Share
+    sinks: list[RangeSink]
+    number: int
+
+
 def average(run: Run, inputs: Inputs, output: PathLike | None, progress: Progress | None) -> Report:
     comm = run.comm
     selection = run.find_and_select(inputs, output)
     plan = run.plan(selection)
-    targets = comm.on_rank_0(lambda: file_targets(plan) if plan else []) or []
-    if comm.any(any(target.action is Action.COMPARE for target in targets)):
-        # An output is compared from front to back, with the sum of one process.
-        whole = comm.on_rank_0(lambda: schedule(plan, targets) if plan else None)
-        return run.fill(selection, whole, progress, on_rank_0_alone=True)
     extents = dict(ChainMap(*comm.gather(run.own_extents(selection))))
-    common = comm.broadcast(plan and dataclasses.replace(plan, extents=extents | plan.extents))
+    targets: list[FileTarget] = []
     with contextlib.ExitStack() as cleanup:
-        for target in targets:
-            cleanup.callback(target.draft.abort)
-        reserved = comm.broadcast(comm.on_rank_0(lambda: list(map(_reserve, targets))))
-        job = comm.on_each_rank(lambda: job_for(common, reserved, targets))
-        if job.task_list.tasks:
-            run.show_progress(progress, job.summary.bytes_to_read)
-        receipts = comm.gather(fill_share(run, selection, job, reserved, comm.rank, comm.size))
+        cleanup.callback(_abort, targets)
+
+        def prepare() -> tuple[RunPlan | None, list[Reserved | None]]:
+            assert plan
+            targets.extend(file_targets(plan))
+            if any(target.action is Action.COMPARE for target in targets):
+                return None, []
+            return dataclasses.replace(plan, extents=extents | plan.extents), list(map(_reserve, targets))
+
+        common, reserved = comm.broadcast(comm.on_rank_0(prepare))
+        if common is None:  # An output is compared from front to back, with the sum of one process.
+            whole = comm.on_rank_0(lambda: schedule(plan, targets) if plan else None)
+            return run.fill(selection, whole, progress, on_rank_0_alone=True)
+        work = comm.on_each_rank(lambda: work_for(common, reserved, comm.rank, comm.size, targets))
+        if work.job.task_list.tasks:
+            run.show_progress(progress, work.job.summary.bytes_to_read)
+        receipts = comm.gather(fill_share(run, selection, work))
 
         def publish() -> Report:
             _check_arrived(receipts, reserved)
@@ -66,10 +79,15 @@ def average(run: Run, inputs: Inputs, output: PathLike | None, progress: Progres
             for target in targets:
                 if target.action is Action.WRITE:
                     target.draft.commit()
-            return run.report(job.summary, outcome)
+            return run.report(work.job.summary, outcome)
 
         report = comm.on_rank_0(publish)
     return comm.broadcast(report)
+
+
+def _abort(targets: Sequence[FileTarget]) -> None:
+    for target in targets:
+        target.draft.abort()
 
 
 def _reserve(target: FileTarget) -> Reserved | None:
@@ -78,17 +96,32 @@ def _reserve(target: FileTarget) -> Reserved | None:
     return Reserved(target.draft.reserve(target.layout.sizes), target.layout.digest())
 
 
-def job_for(plan: RunPlan, reserved: Sequence[Reserved | None], known: Sequence[FileTarget] = ()) -> Job:
-    """Each writer lays the outputs out by itself, unless it has their targets. None: it is already done."""
+def work_for(
+    plan: RunPlan,
+    reserved: Sequence[Reserved | None],
+    number: int,
+    count: int,
+    known: Sequence[FileTarget] = (),
+) -> Work:
+    """The `number`-th of `count` shares. An output that is not reserved is already done.
+
+    Each writer lays the outputs out by itself, unless their targets are `known` to it.
+    """
     targets = known or [lay_out(output) for output in plan.outputs]
     check_layouts(targets, reserved)
-    ranged = [
-        dataclasses.replace(
-            target, sink=RangeSink(target.path, target.layout), action=Action.WRITE if place else Action.SKIP
-        )
-        for target, place in zip(targets, reserved, strict=True)
-    ]
-    return schedule(plan, ranged)
+    sinks = [RangeSink(target.path, target.layout) for target in targets]
+    job = schedule(
+        plan,
+        [
+            dataclasses.replace(target, sink=sink, action=Action.WRITE if place else Action.SKIP)
+            for target, sink, place in zip(targets, sinks, reserved, strict=True)
+        ],
+    )
+    wanted = [(sink, place) for sink, place in zip(sinks, reserved, strict=True) if place]
+    share = share_of(job.task_list.tasks, len(wanted), number, count)
+    for (sink, place), span in zip(wanted, share.spans, strict=True):
+        sink.assign(Assignment(place.root, number, count, span, len(wanted)))
+    return Work(job, share, [sink for sink, _ in wanted], number)
 
 
 def check_layouts(targets: Sequence[FileTarget], reserved: Sequence[Reserved | None]) -> None:
@@ -100,28 +133,13 @@ def check_layouts(targets: Sequence[FileTarget], reserved: Sequence[Reserved | N
             )
 
 
-def fill_share(
-    run: Run, selection: Selection, job: Job, reserved: Sequence[Reserved | None], number: int, count: int
-) -> Receipt:
-    """Sum and write the `number`-th of `count` shares of a job from `job_for`."""
-    comm, tasks = run.comm, job.task_list.tasks
-    sinks = [t.sink for t in job.targets if t.action is Action.WRITE and isinstance(t.sink, RangeSink)]
-
-    def assign() -> shares.Share:
-        share = shares.share_of(tasks, len(sinks), number, count)
-        for sink, place, span in zip(sinks, filter(None, reserved), share.spans, strict=True):
-            sink.assign(Assignment(place.root, number, count, span, len(sinks)))
-        return share
-
-    share = comm.on_each_rank(assign)
+def fill_share(run: Run, selection: Selection, work: Work) -> Receipt:
+    job, share, sinks, number = work
+    readers = run.readers(selection, job.task_list, job.extents)
     with contextlib.ExitStack() as cleanup:
         for sink in sinks:
             cleanup.callback(sink.abort)
-        cleanup.callback(comm.meter.cancel)
-        comm.wait([in_thread(partial(sink.open, comm.meter.advance)) for sink in sinks])
-        readers = run.readers(selection, job.task_list, job.extents)
-        findings = stream.stream_share(tasks, share, readers, sinks, comm)
-        cleanup.pop_all()
+        findings = stream.stream_share(job.task_list.tasks, share, readers, sinks, run.comm)
     written = [sink.written for sink in sinks]
     account = dataclasses.replace(findings.account, rank=number, bytes_written=sum(w.size for w in written))
     return Receipt(findings._replace(account=account), written)

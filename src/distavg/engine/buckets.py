@@ -38,7 +38,13 @@ class Piece:
 
 @dataclass
 class Bucket:
+    """Without an all-reduce it `is_fused`: a piece is finished at once, while it is still in the cache.
+
+    Then its sums and its verbatim bytes lie in its thread's own memory, and the bucket holds only results.
+    """
+
     dtype: str
+    is_fused: bool
     pieces: list[Piece] = field(default_factory=list)
     sum_bytes: int = 0
     host_bytes: int = 0
@@ -46,18 +52,32 @@ class Bucket:
 
     def add(self, piece: Piece) -> None:
         recipe = piece.recipe
+        is_average = recipe.rule is Rule.AVERAGE
+        work = Bucket(self.dtype, True) if self.is_fused and is_average else self
         for verbatim_source in dict.fromkeys(row.verbatim_source for row in recipe.rows):
-            piece.verbatim_at[verbatim_source] = self._host(piece.count * SIZES[recipe.read])
+            piece.verbatim_at[verbatim_source] = work._host(piece.count * SIZES[recipe.read])
         for row in recipe.rows:
-            if recipe.rule is Rule.AVERAGE:
+            if is_average:
                 piece.results_at.append(self._host(piece.count * SIZES[recipe.write]))
-                piece.sums_at.append(self.sum_bytes)
-                self.sum_bytes += _sum_bytes(piece)
+                piece.sums_at.append(work.sum_bytes)
+                work.sum_bytes += _sum_bytes(piece)
             else:
                 piece.results_at.append(piece.verbatim_at[row.verbatim_source])
         piece.crcs_at = self.crc_count
         self.crc_count += len(recipe.rows) * len(piece.ranges)
         self.pieces.append(piece)
+
+    def has_room_for(self, piece: Piece, tuning: Tuning) -> bool:
+        recipe = piece.recipe
+        padding = 3 * _PAGE * len(recipe.rows)
+        if self.is_fused:
+            results = piece.count * len(recipe.rows) * SIZES[recipe.write]
+            return self.host_bytes + results + padding <= tuning.result_bytes
+        sums = _sum_bytes(piece) * len(recipe.rows)
+        if sums and (self.sum_bytes + sums > tuning.sum_bytes or recipe.sum != self.dtype):
+            return False
+        size = piece.count * _footprint(recipe) + padding
+        return self.sum_bytes + self.host_bytes + size <= tuning.bucket_bytes
 
     def _host(self, size: int) -> int:
         self.host_bytes += _padded(size, _PAGE)
@@ -120,19 +140,13 @@ def pieces(wanted: Iterable[TensorRange], tuning: Tuning) -> Iterator[Piece]:
         yield piece
 
 
-def buckets(wanted: Iterable[TensorRange], tuning: Tuning) -> Iterator[Bucket]:
+def buckets(wanted: Iterable[TensorRange], tuning: Tuning, is_fused: bool) -> Iterator[Bucket]:
     bucket = None
     for piece in pieces(wanted, tuning):
-        recipe = piece.recipe
-        size = piece.count * _footprint(recipe) + 3 * _PAGE * len(recipe.rows)
-        sums = _sum_bytes(piece) * len(recipe.rows)
-        if bucket and (
-            bucket.sum_bytes + bucket.host_bytes + size > tuning.bucket_bytes
-            or (sums and (bucket.sum_bytes + sums > tuning.sum_bytes or recipe.sum != bucket.dtype))
-        ):
+        if bucket and not bucket.has_room_for(piece, tuning):
             yield bucket
             bucket = None
-        bucket = bucket or Bucket(recipe.sum)
+        bucket = bucket or Bucket(piece.recipe.sum, is_fused)
         bucket.add(piece)
     if bucket:
         yield bucket

@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from distavg.engine.arrays.base import Arrays
-from distavg.engine.buckets import Bucket, Piece
+from distavg.engine.buckets import Bucket, Piece, TensorRange, buckets
 from distavg.engine.summing import UNSEEN_CRC, BucketMemory, Summer
 from distavg.engine.tuning import Tuning
 from distavg.formats.dtypes import SIZES
@@ -41,17 +41,16 @@ class Pipeline(contextlib.AbstractContextManager["Pipeline"]):
         self._writers = [ThreadPoolExecutor(1, "distavg-write") for _ in sinks]
         self._writing: deque[list[Future[None]]] = deque()
         self._summing: deque[_Summing] = deque()
-        # Without an all-reduce in between, a piece is finished while it is still in the cache.
         self._is_fused = comm.backend == "none"
         self._own = threading.local()
 
-    def run(self, buckets: Iterable[Bucket]) -> None:
+    def run(self, wanted: Iterable[TensorRange]) -> None:
         spaces: list[BucketMemory] = []
-        for number, bucket in enumerate(buckets):
+        for number, bucket in enumerate(buckets(wanted, self._tuning, self._is_fused)):
             if len(spaces) < _SPACES:
                 host = self._arrays.host(self._tuning.bucket_bytes if self._sinks else 1)
                 sums = None if self._is_fused else self._arrays.memory(self._tuning.sum_bytes)
-                spaces.append(BucketMemory(host, sums, None))
+                spaces.append(BucketMemory(host, host, sums, None))
             space = spaces[number % _SPACES]
             space.crcs = np.full((2, bucket.crc_count), UNSEEN_CRC)
             summed = [self._summers.submit(self._add_up, piece, space) for piece in bucket.pieces]
@@ -68,7 +67,9 @@ class Pipeline(contextlib.AbstractContextManager["Pipeline"]):
                 return self._summer.add_up(piece, space)
             if not hasattr(self._own, "sums"):
                 self._own.sums = self._arrays.memory(self._tuning.piece_footprint)
-            space = BucketMemory(space.host, self._own.sums, space.crcs, holds_one_piece=True)
+                self._own.verbatim = self._arrays.host(self._tuning.piece_footprint)
+            verbatim = self._own.verbatim if piece.sums_at else space.host
+            space = BucketMemory(space.host, verbatim, self._own.sums, space.crcs)
             self._summer.add_up(piece, space)
             return self._summer.finish(piece, space)
 

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from distavg import storage
 from distavg.engine import arrays, checksums, sample
-from distavg.engine.buckets import TensorRange, buckets, ranges
+from distavg.engine.buckets import TensorRange, ranges
 from distavg.engine.pipeline import GRACE_SECONDS, Pipeline
 from distavg.engine.shares import Share
 from distavg.engine.source_reader import SourceReader, SourceReaders
@@ -55,15 +55,18 @@ def stream(
 def stream_share(
     tasks: Sequence[Task], share: Share, readers: SourceReaders, sinks: Sequence[Sink], comm: Communicator
 ) -> Findings:
-    """Sum one share of the tasks over all their sources, and fill the sinks. No rank waits for another."""
+    """Sum one share of the tasks over all their sources, into sinks that it opens. No rank waits."""
     sampler, alone = sample.Sampler(tasks), comm.alone(timeout=math.inf)
     rows = {row for recipe in {wanted.task.recipe for wanted in share.ranges} for row in recipe.rows}
     sources = sorted({source for row in rows for source in row.coefficients})
     own_tasks = list({id(wanted.task): wanted.task for wanted in share.ranges}.values())
-    is_group = comm.backend != "none"
-    summed = in_thread(
-        lambda: _sum(own_tasks, share.ranges, readers, sources, sinks, sampler, alone, is_group)
-    )
+
+    def work() -> Findings:
+        for sink in sinks:
+            sink.open(comm.meter.advance)
+        return _sum(own_tasks, share.ranges, readers, sources, sinks, sampler, alone, comm.backend != "none")
+
+    summed = in_thread(work)
     try:
         comm.wait([summed])
     except BaseException:
@@ -106,7 +109,7 @@ def _sum(
     with readers, backend.session():
         summer = Summer(backend, readers.get, sources, sampler, comm.meter, tuning.ahead)
         with Pipeline(comm, summer, backend, sinks, tuning) as pipeline:
-            pipeline.run(buckets(wanted, tuning))
+            pipeline.run(wanted)
         own = [readers.get(source) for source in sources]
         comm.on_each_rank(lambda: storage.each(SourceReader.check_unchanged, own, readers.paths[0]))
     account = Rank(

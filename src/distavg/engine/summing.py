@@ -29,11 +29,11 @@ UNSEEN_CRC = -(2**32)
 class BucketMemory:
     """One bucket's memory."""
 
-    host: memoryview
+    host: memoryview  # For the results.
+    verbatim: memoryview
     sums: Array
     # For each row and range, the greatest CRC seen and the negated least. All-reduced with MAX.
     crcs: Any
-    holds_one_piece: bool = False  # In `sums`, which then belongs to a thread.
 
 
 class _Terms(NamedTuple):
@@ -76,10 +76,7 @@ class Summer:
         self.differing: dict[str, None] = {}  # The watched tensors that are not the same in all.
 
     def _totals(self, piece: Piece, space: BucketMemory) -> list[Array]:
-        first = piece.sums_at[0] if space.holds_one_piece and piece.sums_at else 0
-        return [
-            self._arrays.view(space.sums, at - first, piece.count, piece.recipe.sum) for at in piece.sums_at
-        ]
+        return [self._arrays.view(space.sums, at, piece.count, piece.recipe.sum) for at in piece.sums_at]
 
     def _accumulators(self, piece: Piece, space: BucketMemory, terms: _Terms) -> list[Accumulator]:
         totals, count, dtype = self._totals(piece, space), piece.count, piece.recipe.sum
@@ -98,7 +95,7 @@ class Summer:
         size, sample_spans = piece.count * SIZES[recipe.read], self._sampler.sample_spans(piece)
         sums, seen = self._accumulators(piece, space, terms), array("I")
         # Bytes that may go out unchanged are read straight to where they will be needed.
-        kept = {source: space.host[at : at + size] for source, at in piece.verbatim_at.items()}
+        kept = {source: space.verbatim[at : at + size] for source, at in piece.verbatim_at.items()}
         sources = ((self._reader(source), kept.get(source)) for source in terms.uses)
         all_differ = False
         for (source, uses), reading in zip(
@@ -148,7 +145,7 @@ class Summer:
         """Divide, check and cast. Where all sources have the same bytes, those are the result."""
         arrays, recipe, row = self._arrays, piece.recipe, piece.recipe.rows[number]
         size = SIZES[recipe.read]
-        verbatim = space.host[piece.verbatim_at[row.verbatim_source] :]
+        verbatim = space.verbatim[piece.verbatim_at[row.verbatim_source] :]
         out = space.host[piece.results_at[number] :][: piece.count * SIZES[recipe.write]]
         is_cast = recipe.read != recipe.write
         if is_cast or equal_spans != [(0, piece.count)]:

@@ -24,6 +24,11 @@ class Tuning(NamedTuple):
         return max(self.bucket_bytes // 4, RANGE_FOOTPRINT)
 
     @property
+    def result_bytes(self) -> int:
+        """What a bucket is filled to if it holds only results: a few pieces for each thread."""
+        return min(self.threads * self.piece_footprint, self.bucket_bytes) // 2
+
+    @property
     def sum_bytes(self) -> int:
         """The most of a bucket that its sums may take. They are all of it that lies on the device."""
         return max(self.bucket_bytes // 2, RANGE_FOOTPRINT)

@@ -89,7 +89,7 @@ class FileWriter:
         if self._sending and not concurrent.futures.wait([self._sending], _CLOSE_SECONDS).done:
             return
         descriptor, self._descriptor = self._descriptor, -1
-        with contextlib.suppress(OSError):
+        with contextlib.suppress(OSError):  # Also if it is finished.
             os.close(descriptor)
 
     def _send(self) -> None:

@@ -12,7 +12,7 @@ import numpy as np
 # isort: split
 import numkong  # After NumPy, or it would import that itself, and swallow a signal that comes meanwhile.
 
-from distavg.buffers import aligned
+from distavg.buffers import address, aligned
 from distavg.engine.arrays.base import Array
 from distavg.formats.dtypes import SIZES
 
@@ -23,7 +23,7 @@ _HALVES = ("bfloat16", "float16")
 class NumpyArrays(threading.local):
     def __init__(self, staging: int) -> None:
         self.staging = cache(lambda number: aligned(staging))
-        self._scratch: dict[str, Array] = {}
+        self._scratch: dict[tuple[str, str], Array] = {}
 
     def host(self, size: int) -> memoryview:
         return aligned(size)
@@ -35,10 +35,11 @@ class NumpyArrays(threading.local):
         return np.frombuffer(memory, dtype, count, start)
 
     def scratch(self, use: str, count: int, dtype: str) -> Array:
-        size = count * SIZES[dtype]
-        if use not in self._scratch or len(self._scratch[use]) < size:
-            self._scratch[use] = self.memory(1 << (size - 1).bit_length())
-        return self.view(self._scratch[use], 0, count, dtype)
+        room = self._scratch.get((use, dtype))
+        if room is None or len(room) < count:
+            size = 1 << (count * SIZES[dtype] - 1).bit_length()
+            room = self._scratch[use, dtype] = self.memory(size).view(dtype)
+        return room[:count]
 
     def widen(self, data: memoryview, dtype: str, wide: str, out: Array | None = None) -> Array:
         if dtype == wide and out is None:
@@ -88,5 +89,4 @@ class NumpyArrays(threading.local):
 
 
 def _as_halves(data: memoryview, dtype: Any) -> Any:
-    bits = np.frombuffer(data, np.uint16)
-    return numkong.from_pointer(bits.ctypes.data, len(bits), dtype, owner=bits)
+    return numkong.from_pointer(address(data), len(data) // 2, dtype, owner=data)

@@ -132,9 +132,9 @@ class RangesPlan(SplitFile):
             done = receipt = self._receipt(index)
             if receipt is None:
                 plan = self._plan(run, range(len(self.fields["sources"]) - bool(run.options["base"])))
-                job = by_tensors.job_for(plan, reserved)
-                run.show_progress(progress, job.summary.bytes_to_read // len(self.parts))
-                receipt = by_tensors.fill_share(run, plan.selection, job, reserved, index, len(self.parts))
+                work = by_tensors.work_for(plan, reserved, index, len(self.parts))
+                run.show_progress(progress, work.share.bytes_to_read)
+                receipt = by_tensors.fill_share(run, plan.selection, work)
                 self.write(f"part-{index}.json", receipts.encode(receipt, self.fields["digest"], index))
             pending = [
                 output for output, place in zip(self._summary().outputs, reserved, strict=True) if place
