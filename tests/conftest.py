@@ -60,8 +60,9 @@ def save_run():
 @pytest.fixture
 def small_pieces(monkeypatch):
     """Tiny tensors then span pieces and buckets, as real ones do."""
-    from distavg.engine import buckets, stream, tuning
+    from distavg.engine import buckets, stream, transposed, tuning
 
+    monkeypatch.setattr(transposed, "_POOL_BYTES", 40_000)  # Some blocks fit, and others go to a file.
     monkeypatch.setattr(buckets, "RANGE_BYTES", 4096)
     monkeypatch.setattr(stream, "tuning_for", lambda **_: tuning.Tuning(8192, 1 << 20, 3, 2))
 

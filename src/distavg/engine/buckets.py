@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from distavg.engine.strided import Spill
+from distavg.engine.transposed import Pool, Store
 from distavg.engine.tuning import RANGE_BYTES, RANGE_FOOTPRINT, Tuning
 from distavg.formats.dtypes import SIZES
 from distavg.planning.rules import Rule
@@ -21,7 +21,7 @@ class TensorRange(NamedTuple):
     start: int
     count: int  # type: ignore[assignment]
     at: int
-    spill: Spill | None = None  # Shared by the ranges of a task that has several.
+    store: Store | None = None  # Shared by the ranges of a task that has several.
 
 
 @dataclass(eq=False)
@@ -108,25 +108,25 @@ def _room(recipe: Recipe, read_bytes: int, footprint: int) -> int:
 
 def ranges(tasks: Sequence[Task]) -> Iterator[TensorRange]:
     """The cuts decide which numbers count as equal in all sources, so they depend on the tasks alone."""
-    recipe, room = None, 0
+    recipe, room, pool = None, 0, Pool()
     for task in tasks:
         if task.recipe is not recipe:
             recipe, room = task.recipe, _room(task.recipe, RANGE_BYTES, RANGE_FOOTPRINT)
-        start, spill = 0, None
+        start, store = 0, None
         if task.count > room:
             # Whole slabs of the outermost axis, so that reads of a source in another order do not overlap.
             slab = 2 * max(task.strides)
-            step, spill = room - room % slab if slab <= room else room, Spill()
+            step, store = room - room % slab if slab <= room else room, Store(pool)
             while task.count - start > room:
-                yield TensorRange(task, start, step, 0, spill)
+                yield TensorRange(task, start, step, 0, store)
                 start += step
         if task.count:
-            yield TensorRange(task, start, task.count - start, 0, spill)
+            yield TensorRange(task, start, task.count - start, 0, store)
 
 
 def pieces(wanted: Iterable[TensorRange], tuning: Tuning) -> Iterator[Piece]:
     piece, room = None, 0
-    for task, start, count, _, spill in wanted:
+    for task, start, count, _, store in wanted:
         if piece and (
             piece.recipe is not task.recipe or count > room - piece.count or len(piece.ranges) == _MOST_RANGES
         ):
@@ -134,7 +134,7 @@ def pieces(wanted: Iterable[TensorRange], tuning: Tuning) -> Iterator[Piece]:
             piece = None
         if piece is None:
             piece, room = Piece(task.recipe), _room(task.recipe, tuning.piece_bytes, tuning.piece_footprint)
-        piece.ranges.append(TensorRange(task, start, count, piece.count, spill))
+        piece.ranges.append(TensorRange(task, start, count, piece.count, store))
         piece.count += count
     if piece:
         yield piece

@@ -88,6 +88,6 @@ def _read_indirectly(
     out = buffer[wanted.at * SIZES[dtype] : (wanted.at + wanted.count) * SIZES[dtype]]
     raw = out if stored_dtype == dtype else memoryview(bytearray(wanted.count * SIZES[stored_dtype]))
     first = wanted.start * SIZES[stored_dtype] // SIZES[stored.dtype]
-    strided.read_range(stored, wanted.task.strides, first, raw, source.fetch, wanted.spill, source)
+    strided.read_range(stored, wanted.task.strides, first, raw, source, wanted.store)
     if stored_dtype != dtype:
         arrays.narrow(arrays.widen(raw, stored_dtype, dtype), out, dtype)

@@ -77,11 +77,14 @@ class SourceReader:
 
     def fetch(self, extent: int, offset: int, size: int) -> memoryview:
         buffer = aligned(size) if size > 8 << 20 else memoryview(bytearray(size))
-        segment = Segment(extent, offset, size, 0)
+        self.fetch_into(extent, offset, buffer)
+        return buffer
+
+    def fetch_into(self, extent: int, offset: int, buffer: memoryview) -> None:
+        segment = Segment(extent, offset, len(buffer), 0)
         for read in self.begin([segment], [buffer]):
             read()
-        self.account([segment], [crc32(buffer)], size)
-        return buffer
+        self.account([segment], [crc32(buffer)], len(buffer))
 
     def account(self, segments: Sequence[Segment], crcs: Sequence[int], size: int) -> None:
         """Count what was read, and check each extent's CRC as soon as all of the extent has been seen."""

@@ -1,68 +1,27 @@
 """Read a range of a tensor whose blocks are not stored in the output's order."""
 
-import contextlib
 import math
-import os
-import tempfile
-import threading
-import weakref
-from collections.abc import Callable
-from typing import IO, Any
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any, Protocol
 
 import numpy as np
 
+from distavg.engine.transposed import Store
 from distavg.errors import InputError
 from distavg.formats.blocks import Block, Shape, Stored, axis_order, row_major, span
 from distavg.formats.boxes import boxes_of_range
 from distavg.formats.dtypes import DTYPES, SIZES, SUMMABLE
-from distavg.sinks.files import no_room
 
-Fetch = Callable[[int, int, int], memoryview]  # An extent, an offset and a size to those bytes.
 _OPAQUE = {1: np.uint8, 2: np.uint16, 4: np.uint32, 8: np.uint64, 16: np.complex128}
 _SLAB = 1 << 20
 _TILE = 16
-_ONE_AT_A_TIME = threading.Lock()
+Fetch = Callable[[int, int], bytes | memoryview]  # From an offset and a size to those bytes.
 
 
-class Spill:
-    """Holds one task's transposed blocks, in the output's order, in a nameless temporary file.
-
-    Any range of such a block is spread over all of it. So each is read whole once, one at a time, which
-    is the one exception to the memory bound.
-    """
-
-    def __init__(self) -> None:
-        self._file: IO[bytes] | None = None
-        self._starts: dict[Any, int] = {}
-
-    def fetcher(self, key: Any, load: Callable[[], Any]) -> Fetch:
-        with _ONE_AT_A_TIME:
-            if key not in self._starts:
-                self._starts[key] = self._append(load())
-        assert self._file
-        descriptor, start = self._file.fileno(), self._starts[key]
-        return lambda _, offset, size: memoryview(os.pread(descriptor, size, start + offset))
-
-    def _append(self, block: Any) -> int:
-        try:
-            if self._file is None:
-                self._file = tempfile.TemporaryFile()  # noqa: SIM115
-                weakref.finalize(self, _close, self._file)
-            start = self._file.tell()
-            for first in range(0, block.size, _SLAB):
-                for origin, box in boxes_of_range(block.shape, first, min(first + _SLAB, block.size)):
-                    slab = np.empty(box, block.dtype)
-                    _copy(slab, block[_slices(origin, box)])
-                    self._file.write(slab.data)
-            self._file.flush()
-        except OSError as error:
-            raise no_room("A transposed tensor", error) from None
-        return start
-
-
-def _close(file: IO[bytes]) -> None:
-    with contextlib.suppress(OSError):  # It would flush again what did not fit.
-        file.close()
+class Source(Protocol):
+    def fetch(self, extent: int, offset: int, size: int) -> memoryview: ...
+    def fetch_into(self, extent: int, offset: int, buffer: memoryview) -> None: ...
 
 
 def _slices(origin: Shape, box: Shape) -> tuple[slice, ...]:
@@ -74,20 +33,27 @@ def _copy(target: Any, source: Any) -> None:
     if source.strides[-1] < 1024 or source.size < 1 << 14:
         target[...] = source
         return
-    for column in range(0, source.shape[-1], _TILE):
-        target[..., column : column + _TILE] = source[..., column : column + _TILE]
+    whole = source.shape[-1] // _TILE * _TILE
+    target[..., whole:] = source[..., whole:]
+    # NumPy walks in the order of the target's memory. So in one call, only a target of strips is filled so.
+    strips = np.ascontiguousarray(_as_strips(source[..., :whole]))
+    _as_strips(target[..., :whole])[...] = strips
+
+
+def _as_strips(array: Any) -> Any:
+    return np.moveaxis(array.reshape(*array.shape[:-1], -1, _TILE), -2, 0)
 
 
 def _strided(fetch: Fetch, block: Block, inner: Shape, box: Shape, size: int) -> Any:
     offset = block.offset + size * sum(
         start * stride for start, stride in zip(inner, block.strides, strict=True)
     )
-    data = fetch(block.extent, offset, span(box, block.strides) * size)
+    data = fetch(offset, span(box, block.strides) * size)
     return np.ndarray(box, _OPAQUE[size], data, strides=[stride * size for stride in block.strides])
 
 
 def read_range(
-    stored: Stored, strides: Shape, first: int, out: memoryview, fetch: Fetch, spill: Spill | None, key: Any
+    stored: Stored, strides: Shape, first: int, out: memoryview, source: Source, store: Store | None
 ) -> None:
     """Fill `out` with the elements from `first` on, in the order that `strides` give."""
     size, order = SIZES[stored.dtype], axis_order(strides)
@@ -116,18 +82,36 @@ def read_range(
             if min(shared) > 0:
                 inner = tuple(start - corner for start, corner in zip(low, block.origin, strict=True))
                 at = tuple(start - corner for start, corner in zip(low, origin, strict=True))
-                _copy(target[_slices(at, shared)], _read(fetch, block, inner, shared, size, spill, key))
+                _read(target[_slices(at, shared)], block, inner, source, store)
     if negated := stored.blocks[0].negated:
         _flip_signs(out, stored.dtype, negated)
 
 
-def _read(
-    fetch: Fetch, block: Block, inner: Shape, box: Shape, size: int, spill: Spill | None, key: Any
-) -> Any:
-    if spill is None or span(box, block.strides) <= 2 * math.prod(box) + 4096:
-        return _strided(fetch, block, inner, box, size)
-    spilled = spill.fetcher((key, block), lambda: _strided(fetch, block, (0,) * len(box), block.shape, size))
-    return _strided(spilled, block._replace(offset=0, strides=row_major(block.shape)), inner, box, size)
+def _read(target: Any, block: Block, inner: Shape, source: Source, store: Store | None) -> None:
+    """Fill `target` with the box of the block that begins at `inner`."""
+    box, size, fetch = target.shape, target.itemsize, partial(source.fetch, block.extent)
+    if store is None or span(box, block.strides) <= 2 * target.size + 4096:
+        return _copy(target, _strided(fetch, block, inner, box, size))
+    key, whole = (source, block), span(block.shape, block.strides) * size
+    wanted = -(-whole * target.size // math.prod(block.shape))
+    with store.in_memory(key, whole, wanted, partial(source.fetch_into, block.extent, block.offset)) as data:
+        if data:
+            return _copy(
+                target, _strided(lambda at, _: data[at:], block._replace(offset=0), inner, box, size)
+            )
+    spilled = store.in_file(key, lambda: _slabs(_strided(fetch, block, (0,) * len(box), block.shape, size)))
+    return _copy(
+        target, _strided(spilled, block._replace(offset=0, strides=row_major(block.shape)), inner, box, size)
+    )
+
+
+def _slabs(block: Any) -> Iterator[memoryview]:
+    """Its bytes in row-major order."""
+    for first in range(0, block.size, _SLAB):
+        for origin, box in boxes_of_range(block.shape, first, min(first + _SLAB, block.size)):
+            slab = np.empty(box, block.dtype)
+            _copy(slab, block[_slices(origin, box)])
+            yield slab.data
 
 
 def _flip_signs(data: memoryview, dtype: str, negated: tuple[bool, bool]) -> None:
