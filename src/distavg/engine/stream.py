@@ -104,6 +104,7 @@ def _sum(
         has_torch=has_torch,
         ranks_here=comm.ranks_here,
         sources=len(sources),
+        outputs=len(sinks),
     )
     backend = arrays.choose(tasks, comm.device, tuning.piece_bytes)
     with readers, backend.session():

@@ -34,14 +34,16 @@ class Tuning(NamedTuple):
         return max(self.bucket_bytes // 2, RANGE_FOOTPRINT)
 
 
-def tuning_for(*, is_gpu: bool, is_far: bool, has_torch: bool, ranks_here: int, sources: int) -> Tuning:
+def tuning_for(
+    *, is_gpu: bool, is_far: bool, has_torch: bool, ranks_here: int, sources: int, outputs: int
+) -> Tuning:
     """`is_far`: whether the sources are beyond the page cache. `sources`: how many this rank reads."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     share = max(1, cores // ranks_here)
     if is_gpu:  # The calls into torch are the limit, so pieces are large. More threads only take memory.
         return Tuning(8 << 20, 128 << 20, min(max(share, 2), 6), 2 if is_far else 1)
-    if not is_far:
-        return Tuning(1 << 20, 32 << 20, min(share, 8), 1)
+    if not is_far:  # A sweep needs more room for pieces of that size.
+        return Tuning(1 << 20, (64 if outputs > 2 and not has_torch else 32) << 20, min(share, 8), 1)
     # Most of the time goes into waiting, so requests are large and many. torch takes 200 MB.
     requests = depth.IN_FLIGHT * 3 // 4 if has_torch else depth.IN_FLIGHT
     threads = min(max(share, requests // min(max(sources, 1), 8)), 4 if has_torch else 8)

@@ -3,7 +3,7 @@
 import json
 import math
 from functools import lru_cache
-from typing import Any
+from typing import Any, NamedTuple
 
 from distavg import frameworks
 from distavg.errors import Advice, FormatError, OutputError, listing
@@ -27,6 +27,34 @@ def _count(shape: Shape) -> int:
     return math.prod(checked_shape(shape))
 
 
+class _Header(NamedTuple):
+    tensors: dict[str, Stored]
+    metadata: dict[str, str]
+    data_size: int | None  # None: the tensors leave gaps, or overlap.
+
+
+class _UnknownDType(Exception):
+    pass
+
+
+@lru_cache(1)  # The files of a run tend to have one and the same.
+def _parse(encoded: bytes, extent: int) -> _Header:
+    header = json.loads(encoded)
+    metadata = {str(key): str(value) for key, value in (header.pop("__metadata__", None) or {}).items()}
+    tensors, ranges = {}, []
+    for name, entry in header.items():
+        dtype, shape, (start, end) = _DTYPES.get(entry["dtype"]), tuple(entry["shape"]), entry["data_offsets"]
+        if dtype is None:
+            raise _UnknownDType(f"{name!r} has the dtype {entry['dtype']}")
+        if type(start) is not int or end - start != _count(shape) * SIZES[dtype]:
+            raise ValueError(f"the size of {name!r} does not fit its shape")
+        tensors[name] = Stored(dtype, shape, (Block(extent, start, None, shape, row_major(shape)),))
+        ranges.append((start, end))
+    ranges.sort()
+    *starts, size = [0, *(end for _, end in ranges)]
+    return _Header(tensors, metadata, size if starts == [start for start, _ in ranges] else None)
+
+
 def _read(window: Window, extents: Extents, file: int) -> Checkpoint:
     path = window.file.path
     header_size = int.from_bytes(window.at(0, 8), "little")
@@ -34,22 +62,14 @@ def _read(window: Window, extents: Extents, file: int) -> Checkpoint:
     count = encoded.count(b'"data_offsets"')
     check_tensor_count(path, count)
     check_json(encoded, path, count)
-    header = json.loads(encoded)
-    metadata = {str(key): str(value) for key, value in (header.pop("__metadata__", None) or {}).items()}
     data_size = window.size - 8 - header_size
-    extent = extents.add(file, 8 + header_size, data_size)
-    tree, ranges = {}, []
-    for name, entry in header.items():
-        dtype, shape, (start, end) = _DTYPES.get(entry["dtype"]), tuple(entry["shape"]), entry["data_offsets"]
-        if dtype is None:
-            raise FormatError(f"{path}: {name!r} has the dtype {entry['dtype']}, which distavg cannot read.")
-        if type(start) is not int or end - start != _count(shape) * SIZES[dtype]:
-            raise ValueError(f"the size of {name!r} does not fit its shape")
-        tree[name] = Tensor(Stored(dtype, shape, (Block(extent, start, None, shape, row_major(shape)),)))
-        ranges.append((start, end))
-    ranges.sort()
-    if [0, *(end for _, end in ranges)] != [*(start for start, _ in ranges), data_size]:
+    try:
+        header = _parse(encoded, extents.add(file, 8 + header_size, data_size))
+    except _UnknownDType as error:
+        raise FormatError(f"{path}: {error}, which distavg cannot read.") from None
+    if header.data_size != data_size:
         raise truncated(path)
+    tree, metadata = {name: Tensor(stored) for name, stored in header.tensors.items()}, dict(header.metadata)
     record = metadata.pop(_RECORD, None)
     return Checkpoint(Form(path, FORMAT.name, metadata), {"": tree}, extents, record)
 

@@ -14,7 +14,7 @@ from distavg.storage.base import Buffer
 from distavg.threads import in_thread
 
 PAGE = 64 << 10  # The largest page that a node's cache is likely to have.
-_BLOCK_BYTES = 16 << 20  # For all files that are written at once. It fills a link of 3 GB/s at 5 ms.
+_BLOCK_BYTES = 16 << 20  # For a lone output. It fills a link of 3 GB/s that takes 5 ms a request.
 _LEAST_BLOCK_BYTES = 1 << 20
 _CLOSE_SECONDS = 5
 
@@ -31,7 +31,7 @@ class FileWriter:
     """Blocks go past the page cache where the filesystem allows. Filling it takes longer than writing."""
 
     def __init__(self, path: str, flags: int, size: int, files_at_once: int = 1) -> None:
-        block = max(_BLOCK_BYTES // files_at_once, _LEAST_BLOCK_BYTES)
+        block = max(2 * _BLOCK_BYTES // (files_at_once + 1), _LEAST_BLOCK_BYTES)
         block = min(block, max(size // 8, _LEAST_BLOCK_BYTES), size + PAGE) // PAGE * PAGE
         self._block, self._other_block = aligned(block), aligned(block)
         self._offset = self._filled = 0  # Where the block goes, and how much it holds.
