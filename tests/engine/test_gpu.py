@@ -102,3 +102,11 @@ def test_load_average_into_a_model_on_the_gpu(save_run):
     run = save_run(train(3))
     state = distavg.load_average(Net().cuda(), run).cpu().state_dict()
     assert_is_average(state, [load(path)["model"] for path in run])
+
+
+def test_a_rank_that_divides_the_tensors_gives_the_cpus_bytes(save_run):
+    table = torch.randn(3000, 1000)
+    run = save_run({"w": torch.cat([table[:700], table[700:] + step])} for step in range(3))
+    report = distavg.average(run, "gpu.pt", backend="nccl", parallel="tensors")
+    assert report.ranks[0].device == "cuda:0"
+    assert torch.equal(load("gpu.pt")["w"], averaged(run)["w"])
