@@ -40,6 +40,7 @@ class Case(NamedTuple):
     entrants: Callable[[Setting], dict[str, Entrant]]
     cold: bool = False
     served: bool = False
+    is_new: bool = False  # The last release cannot do it.
     linked: bool = False  # Each entrant sees the inputs and its output over a link with 5 ms a request.
 
 
@@ -174,6 +175,13 @@ def sweep(setting: Setting) -> dict[str, Entrant]:
     }
 
 
+def lora(setting: Setting) -> dict[str, Entrant]:
+    """PEFT rounds the update to bfloat16 before it adds it, so the outputs are not compared here."""
+    base = str(Path(setting.paths[0]).parent.with_name("base"))
+    theirs = _script("peft_merge", base, setting.scratch / "peft", *setting.paths)
+    return {"distavg": _ours(setting, "--base", base), "PEFT": Entrant(theirs)}
+
+
 def served(setting: Setting) -> dict[str, Entrant]:
     remote = setting._replace(paths=[f"{setting.url}/{Path(path).name}" for path in setting.paths])
     return {"distavg": _ours(remote), "download, lazy": _peer(remote, "download")}
@@ -227,7 +235,8 @@ CASES = {
     "bf16-http": Case(BF16, served, served=True),
     "bf16-average_checkpoints": Case(BF16, calls("average_checkpoints")),
     "bf16-load_average": Case(BF16, calls("load_average")),
-    "nodes": Case(Inputs("200M", "bfloat16", "torch", 4), nodes),
+    "nodes": Case(Inputs("200M", "bfloat16", "torch", 4), nodes, is_new=True),
+    "lora-merge": Case(Inputs("435M", "bfloat16", "lora", 8), lora, is_new=True),
     "fp16": Case(Inputs("435M", "float16", "safetensors", 8), standard),
     "fp32": Case(Inputs("218M", "float32", "safetensors", 8), standard),
     "bf16-torch": Case(Inputs("435M", "bfloat16", "torch", 8), standard),

@@ -96,12 +96,34 @@ def _save_folder(state: dict[str, torch.Tensor], shapes: Shapes, folder: Path) -
     (folder / "config.json").write_text(json.dumps(config | {"num_hidden_layers": len(names) // 9}))
 
 
+def _save_lora(shapes: Shapes, step: int, folder: Path) -> None:
+    """Of rank 16, on every projection."""
+    factors: Shapes = {}
+    for name, shape in shapes.items():
+        if "_proj" in name:
+            module = "base_model.model." + name.removesuffix(".weight")
+            factors |= {f"{module}.lora_A.weight": (16, shape[1]), f"{module}.lora_B.weight": (shape[0], 16)}
+    folder.mkdir()
+    torch.manual_seed(step)
+    save_file(
+        {name: 0.02 * torch.randn(shape) for name, shape in factors.items()},
+        folder / "adapter_model.safetensors",
+    )
+    modules = sorted({name.split(".")[-3] for name in factors})
+    config = {"peft_type": "LORA", "r": 16, "lora_alpha": 32, "target_modules": modules}
+    (folder / "adapter_config.json").write_text(json.dumps(config))
+
+
 def _make_one(folder: str, model: str, dtype: str, kind: str, step: int) -> None:
     torch.set_num_threads(1)
     shapes = MODELS[model]()
     state, path = _state(shapes, getattr(torch, dtype), step), Path(folder, f"step_{step}")
     if kind == "safetensors":
         save_file(state, f"{path}.safetensors")
+    elif kind == "lora":
+        _save_lora(shapes, step, path)
+        if step == 1:
+            _save_folder(state, shapes, Path(folder).with_name("base"))
     elif kind == "folder":
         _save_folder(state, shapes, path)
     elif kind == "dcp":

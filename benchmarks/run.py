@@ -104,7 +104,7 @@ def run_case(name: str, case: Case, folder: Path, repeats: int, revision: str | 
     paths = sorted(map(str, folder.iterdir()), key=lambda path: int(re.findall(r"\d+", path)[-1]))
     with serving(folder) if case.served else contextlib.nullcontext("") as url:
         entrants = case.entrants(Setting(case.inputs, paths, scratch, url, case.cold or case.linked))
-        if revision and "--parallel" not in next(iter(entrants.values())).command:
+        if revision and not case.is_new:
             entrants[revision] = beside(next(iter(entrants.values())), revision, folder)
         link = over_link(folder.parent, 5, 0) if case.linked else []
         results: dict[str, list[Cost]] = {label: [] for label in entrants}

@@ -37,6 +37,6 @@ def average(
 def plan(inputs: Inputs, output: PathLike | None = None, **options: "Unpack[Options]") -> Plan:
     """What `average` would do. It reads no weights of the inputs, and refuses what their headers rule out."""
     run = Run.for_headers(resolve(options))
-    job = run.lay_out(run.plan(run.find_and_select(inputs, output)), is_dry_run=True)
+    job = run.lay_out(run.plan(run.find_and_select(inputs, output), reads_weights=False), is_dry_run=True)
     assert job
     return job.summary

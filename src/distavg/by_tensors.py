@@ -73,12 +73,14 @@ def average(run: Run, inputs: Inputs, output: PathLike | None, progress: Progres
 
         def publish() -> Report:
             _check_arrived(receipts, reserved)
-            outcome = complete(
-                targets, reserved, receipts, [source.file.path for source in selection.sources]
+            outcome = stream.conclude(
+                [each.findings for each in receipts], [s.file.path for s in selection.sources]
             )
-            for target in targets:
-                if target.action is Action.WRITE:
-                    target.draft.commit()
+            wanted = [(target, place) for target, place in zip(targets, reserved, strict=True) if place]
+            for number, (target, place) in enumerate(wanted):
+                complete(target, place, [each.written[number] for each in receipts], outcome)
+            for target, _ in wanted:
+                target.draft.commit()
             return run.report(work.job.summary, outcome)
 
         report = comm.on_rank_0(publish)
@@ -128,8 +130,9 @@ def check_layouts(targets: Sequence[FileTarget], reserved: Sequence[Reserved | N
     for target, place in zip(targets, reserved, strict=True):
         if place and target.layout.digest() != place.layout:
             raise OutputError(
-                f"{target.path} would not be laid out here as it was planned. Has a file of the reference "
-                "changed, or do the nodes have different versions of distavg?"
+                f"{target.path} would not be laid out here as it was planned. Either a file that it "
+                "copies, of the reference or of --like, has changed: then split or run again. Or the nodes "
+                "have different versions of distavg."
             )
 
 
@@ -145,24 +148,10 @@ def fill_share(run: Run, selection: Selection, work: Work) -> Receipt:
     return Receipt(findings._replace(account=account), written)
 
 
-def complete(
-    targets: Sequence[FileTarget],
-    reserved: Sequence[Reserved | None],
-    receipts: Sequence[Receipt],
-    sources: Sequence[str],
-) -> stream.Outcome:
-    """Check all shares together, and make the drafts ready to be published. `sources` are their paths."""
-    outcome = stream.conclude([receipt.findings for receipt in receipts], sources)
-    wanted = [(place, target) for place, target in zip(reserved, targets, strict=True) if place]
-    size = sum(
-        ranges.complete(
-            target.path, target.layout, place.root, [receipt.written[number] for receipt in receipts]
-        )
-        for number, (place, target) in enumerate(wanted)
-    )
-    first = outcome.ranks[0]
+def complete(target: FileTarget, place: Reserved, written: list[Written], outcome: stream.Outcome) -> None:
+    """Make a draft ready to be published. What that takes is added to the first writer's account."""
+    first, size = outcome.ranks[0], ranges.complete(target.path, target.layout, place.root, written)
     outcome.ranks[0] = dataclasses.replace(first, bytes_written=first.bytes_written + size)
-    return outcome
 
 
 def _check_arrived(receipts: Sequence[Receipt], reserved: Sequence[Reserved | None]) -> None:

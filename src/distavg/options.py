@@ -43,8 +43,11 @@ class ContentOptions(TypedDict, total=False):
         Flag("A tensor that some inputs lack: refuse, or average those that have it.", default="error"),
     ]
     base: Annotated[
-        PathLike | None, Flag("Take the tensors that the inputs lack from this one.", str, "CHECKPOINT")
+        PathLike | None,
+        Flag("The model that the inputs were trained from: to complete or to merge into.", str, "CHECKPOINT"),
     ]
+    rank: Annotated[int | None, Flag("For LoRAs: the closest adapter of this rank.", int, "R", minimum=1)]
+    factors: Annotated[bool, Flag("For adapters: average each factor by itself.", bool, default=False)]
     dtype: Annotated[OutputDType | None, Flag("Cast floating tensors to this.")]
     accumulate: Annotated[Literal["float32", "float64"], Flag("The dtype of the sum.", default="float32")]
     keep_optimizer: Annotated[
@@ -86,7 +89,7 @@ class MethodOptions(TypedDict, total=False):
     """Each checkpoint's share."""
 
     method: Annotated[
-        Literal["mean", "ema", "step-ema", "wma", "wsm", "power-ema"],
+        Literal["mean", "task-arithmetic", "ema", "step-ema", "posthoc-ema", "wma", "wsm", "power-ema"],
         Flag("How the checkpoints are weighted.", default="mean"),
     ]
     decay: Annotated[
@@ -96,10 +99,19 @@ class MethodOptions(TypedDict, total=False):
     warmup: Annotated[bool, Flag("For ema: cap the decay at (1 + step) / (10 + step).", bool, default=False)]
     curve: Annotated[Literal["linear", "sqrt", "cosine"] | None, Flag("For wsm. Default: linear.")]
     sigma_rel: Annotated[
-        Numbers | None, Flag("For power-ema: the profile's width.", float, "S[,S...]", many="commas")
+        Numbers | None,
+        Flag("For power-ema and posthoc-ema: the profile's width.", float, "S[,S...]", many="commas"),
+    ]
+    snapshot_sigma_rel: Annotated[
+        Numbers | None,
+        Flag("For posthoc-ema: the widths of the stored profiles 0, 1, ...", float, "S,S,...", many="commas"),
     ]
     weights: Annotated[
         Numbers | None, Flag("Coefficients for the inputs as listed.", float, "W,W,...", many="commas")
+    ]
+    weights_for: Annotated[
+        str | Sequence[str],
+        Flag("Other coefficients for the matching tensors. Repeatable.", str, "GLOB=W,W,...", many="repeats"),
     ]
     no_normalize: Annotated[bool, Flag("Do not divide coefficients by their sum.", bool, default=False)]
 
@@ -152,11 +164,12 @@ SWEEPS = ("last", "best", "decay", "sigma_rel")
 _WIDEST_PROFILE = 12**-0.5  # The sigma_rel of a plain mean over the whole run.
 _METHODS_OF = {
     "decay": ("ema", "step-ema"),
-    "sigma_rel": ("power-ema",),
+    "sigma_rel": ("power-ema", "posthoc-ema"),
+    "snapshot_sigma_rel": ("posthoc-ema",),
     "warmup": ("ema",),
     "curve": ("wsm",),
-    "weights": ("mean",),
-    "no_normalize": ("mean",),
+    "weights": ("mean", "task-arithmetic"),
+    "no_normalize": ("mean", "task-arithmetic"),
 }
 
 
@@ -169,14 +182,24 @@ def resolve(given: Mapping[str, Any]) -> Options:
     for name, methods in _METHODS_OF.items():
         if options[name] and method not in methods:
             raise UsageError(f"{spelled(name)} goes with --method {' or '.join(methods)}, not {method}.")
-        if name in SWEEPS and method in methods and not options[name]:
+        if name in (*SWEEPS, "snapshot_sigma_rel") and method in methods and not options[name]:
             raise UsageError(f"--method {method} needs {spelled(name)}.")
     for decay in options["decay"]:
         if float(decay) > 1:
             raise UsageError(f"--decay lies between 0 and 1, not at {decay}.")
-    for width in options["sigma_rel"]:
-        if not 1e-6 <= float(width) <= _WIDEST_PROFILE:
-            raise UsageError(f"--sigma-rel lies above 0 and below 0.2887, not at {width}.")
+    for name in ("sigma_rel", "snapshot_sigma_rel"):
+        for width in options[name]:
+            if not 1e-6 <= float(width) <= _WIDEST_PROFILE:
+                raise UsageError(f"{spelled(name)} lies above 0 and below 0.2887, not at {width}.")
+    if method == "task-arithmetic" and not options["base"]:
+        raise UsageError(
+            "--method task-arithmetic needs --base, the model that the inputs were trained from."
+        )
+    if options["rank"] and (options["factors"] or options["keep_optimizer"]):
+        raise UsageError(
+            "--factors and --keep-optimizer keep the inputs' rank, so they do not go with --rank."
+        )
+    weights_by_glob(cast(Options, options))
     for name in ("best", "mode"):
         if options[name] and not (options["metric"] or options["scores"]):
             raise UsageError(f"{spelled(name)} needs --metric NAME. `distavg inspect` shows the scores.")
@@ -201,6 +224,22 @@ def in_bytes(size: int | str) -> int:
 def values(options: Options, name: str) -> list[str]:
     """The values, as typed, of a resolved option that takes many."""
     return cast(dict[str, list[str]], options)[name]
+
+
+def weights_by_glob(options: Options) -> list[tuple[str, list[float]]]:
+    """What `--weights-for` gives."""
+    found = []
+    for text in values(options, "weights_for"):
+        glob, _, weights = text.rpartition("=")
+        try:
+            found.append((glob.strip(), [float(weight) for weight in _checked("weights", weights)]))
+        except UsageError:
+            glob = ""
+        if not glob.strip():
+            raise UsageError(
+                f"--weights-for takes a glob and coefficients, as in 'head.*=1,0', not {text!r}."
+            )
+    return found
 
 
 class Declared(NamedTuple):

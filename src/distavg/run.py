@@ -12,7 +12,9 @@ from distavg.discovery.inputs import find_checkpoints
 from distavg.errors import redact
 from distavg.formats.checkpoint import Extents
 from distavg.options import Inputs, Options, PathLike
+from distavg.planning import headers as source_headers
 from distavg.planning import planner, summary
+from distavg.planning.adapters import choosing
 from distavg.planning.output_plan import OutputPlan, RunPlan
 from distavg.planning.tasks import TaskList, make_tasks
 from distavg.planning.template import Scope
@@ -83,25 +85,46 @@ class Run:
 
         return self.comm.broadcast(self.comm.on_rank_0(decide))
 
-    def plan(self, selection: Selection, scope: Scope = Scope.ALL) -> RunPlan | None:
+    def plan(
+        self, selection: Selection, scope: Scope = Scope.ALL, reads_weights: bool = True
+    ) -> RunPlan | None:
         """Each rank reads the headers of its own sources, and rank 0 refuses what they rule out."""
         comm, catalog = self.comm, self.catalog
         # First, since to open a checkpoint anew replaces its index.
         opened = comm.on_rank_0(lambda: planner.open_references(selection, catalog)) or {}
         gathered = comm.gather(
-            comm.on_each_rank(lambda: planner.read_headers(selection, self._mine(selection), catalog))
+            comm.on_each_rank(lambda: source_headers.read(selection, self._mine(selection), catalog))
         )
         headers = [header for _, header in sorted(item for of_rank in gathered for item in of_rank.items())]
 
         def decide() -> RunPlan:
             interned = [header._replace(schema=catalog.intern(header.schema)) for header in headers]
-            return planner.plan_run(selection, interned, opened, scope, catalog)
+            plan = planner.Planner(selection, interned, opened, scope, catalog).plan()
+            for output in plan.outputs if reads_weights else ():
+                if output.template.approximation:
+                    plan.notices.append(self._judge(output, plan))
+            return plan
 
         return comm.on_rank_0(decide)
 
-    def plan_alone(self, selection: Selection, scope: Scope = Scope.ALL) -> RunPlan:
+    def _judge(self, output: OutputPlan, plan: RunPlan) -> str:
+        """How much an adapter loses by its rank. It is known before anything is written."""
+        from distavg.engine.products import relative_error
+
+        assert output.template.approximation
+        updates, readers = (
+            output.template.approximation.updates,
+            self.readers(plan.selection, plan, plan.extents),
+        )
+        with readers:
+            error = relative_error(updates, output.choice.coefficients, readers.get, self.comm.meter.advance)
+        return choosing.judge(output.template.approximation, error, output.choice.path)
+
+    def plan_alone(
+        self, selection: Selection, scope: Scope = Scope.ALL, reads_weights: bool = True
+    ) -> RunPlan:
         """For a run that has one rank."""
-        plan = self.plan(selection, scope)
+        plan = self.plan(selection, scope, reads_weights)
         assert plan
         return plan
 
@@ -162,15 +185,15 @@ class Run:
         return {s: self.catalog.index(selection.sources[s].file).extents for s in self._mine(selection)}
 
     def readers(
-        self, selection: Selection, task_list: TaskList, planned: dict[int, Extents]
+        self, selection: Selection, work: TaskList | RunPlan, planned: dict[int, Extents]
     ) -> "SourceReaders":
-        """The catalog has this rank's own sources by now. It reads another's only to trace a NaN."""
+        """The catalog has this rank's own sources by now. Another's are read for a NaN or an SVD."""
         from distavg.engine.source_reader import SourceReaders
 
         files = [source.file for source in selection.sources]
         return SourceReaders(
             [file.path for file in files],
-            task_list.schema_of,
+            work.schema_of,
             lambda source: planned.get(source) or self.catalog.index(files[source]).extents,
         )
 

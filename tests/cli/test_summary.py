@@ -5,7 +5,7 @@ import os
 
 import pytest
 import torch
-from helpers import command, notices, save, stepped, t, train
+from helpers import command, save, stepped, t, train
 
 import distavg
 
@@ -46,7 +46,6 @@ def test_no_notice_is_lost_through_a_base(save_run):
     assert len(expected) == 2
     for dtype in (None, "bfloat16"):
         assert set(expected) <= set(distavg.average(run, "b.pt", base=base, dtype=dtype, force=True).notices)
-    assert "--base adds nothing" in notices(distavg.plan(run, "c.pt", base=run[0]))
 
 
 def test_no_notice_is_lost_through_parts():

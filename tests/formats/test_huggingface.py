@@ -96,13 +96,15 @@ def test_a_peft_run():
         ("last", {"last": 3}, (6, 8, 10)),
         ("best", {"best": 2, "metric": "eval_wer"}, (4, 8)),
     ):
-        assert "not the mean of the products" in notices(distavg.average("run", output, **options))
+        report = distavg.average("run", output, factors=True, **options)
+        assert "not the mean of the products" in notices(report)
         assert_logits_match(adapted(output), [adapted(f"run/checkpoint-{k}") for k in steps])
-    with pytest.raises(distavg.UsageError, match="product of two factors"):
-        distavg.plan("run", weights=[0, 0, 0, -1, 2])
+        distavg.average("run", f"exact-{output}", **options)
+        merged = [adapted(f"run/checkpoint-{k}").merge_and_unload() for k in steps]
+        assert_logits_match(adapted(f"exact-{output}").merge_and_unload(), merged)
     path.write_text(json.dumps(config | {"lora_alpha": 99}))
     with pytest.raises(distavg.MismatchError, match="lora_alpha is 99"):
-        distavg.plan("run")
+        distavg.plan("run", factors=True)
 
 
 @pytest.mark.slow

@@ -31,6 +31,7 @@ from helpers import (
 
 import distavg
 from distavg.workflows import parts
+from distavg.workflows.parts import ranges
 
 
 def model(step):
@@ -236,7 +237,7 @@ def test_parts_whose_work_is_gone_are_not_merged_but_redone(save_run, spoil):
     folder = Path(parts.split(["run"], "out.pt", 2, {"parallel": "tensors"}).folder)
     for index in (0, 1):
         parts.run_part(folder, index)
-    (draft,) = folder.glob(".draft-*")
+    (draft,) = folder.glob(".draft-*-0")
     if spoil == "zeroed":
         draft.write_bytes(bytes(draft.stat().st_size))
     elif spoil == "removed":
@@ -245,11 +246,55 @@ def test_parts_whose_work_is_gone_are_not_merged_but_redone(save_run, spoil):
         corrupt(folder / "part-1.json")
     else:
         (folder / "part-1.json").write_bytes((folder / "part-0.json").read_bytes())
-    with pytest.raises(distavg.InputError, match="part 1 is missing or incomplete"):
+    with pytest.raises(
+        distavg.DistavgError, match="Split again" if spoil == "removed" else "part 1 is missing"
+    ):
         parts.merge(folder)
     in_parts(2, "run", "out.pt")
     distavg.average("run", "one.pt")
     assert files_under("out.pt") == files_under("one.pt")
+
+
+def test_a_merge_that_ended_between_two_outputs_goes_on(save_run, monkeypatch):
+    save_run(model(step) for step in (1, 2, 3))
+    distavg.average("run", "one/{last}.pt", last="2,3")
+    publish = ranges._publish
+    with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
+        patch.setattr(
+            ranges, "_publish", lambda *given: 1 / 0 if os.path.exists("many/2.pt") else publish(*given)
+        )
+        in_parts(2, "run", "many/{last}.pt", last="2,3")
+    parts.merge("many/2.pt.parts")
+    assert files_under("many") == files_under("one")
+
+
+def test_an_output_that_was_done_at_the_split_and_is_gone_is_an_error(save_run):
+    save_run({"w": t(v)} for v in (1, 2, 3))
+    distavg.average("run", "2.pt", last=2)
+    folder = parts.split(["run"], "{last}.pt", 1, {"parallel": "tensors", "last": "2,3"}).folder
+    parts.run_part(folder, 0)
+    os.remove("2.pt")
+    with pytest.raises(distavg.OutputError, match="lost an output that was already done"):
+        parts.merge(folder)
+
+
+def test_no_merge_while_a_copy_of_a_part_runs_and_the_parts_of_a_private_output_are_private(big_run, slowly):
+    Path("out.pt").touch(0o600)
+    folder = Path(parts.split(["run"], "out.pt", 1, {"parallel": "tensors", "force": True}).folder)
+    assert folder.stat().st_mode & 0o077 == 0
+    late = slowly("part", folder, "0", rate=8)
+    try:
+        while not any(draft.stat().st_blocks for draft in folder.glob(".draft-*")):
+            assert late.poll() is None
+            time.sleep(0.05)
+        parts.run_part(folder, 0)
+        with pytest.raises(distavg.OutputError, match="still running"):
+            parts.merge(folder)
+    finally:
+        late.kill()
+        late.communicate()
+    parts.merge(folder)
+    assert (load("out.pt")["w"] == 2).all()
 
 
 def test_a_folder_that_parts_are_filling_is_no_checkpoint_of_the_run():

@@ -67,7 +67,7 @@ def test_the_record_names_inputs_without_giving_away_their_folder(save_run, tmp_
         tmp_path / "run",
         tmp_path / "new" / "out.pt",
         weights=[1, 3],
-        base=tmp_path / save({"w": t(0)}, "b.pt"),
+        base=tmp_path / save({"w": t(0), "frozen": t(0)}, "b.pt"),
     )
     record = json.loads(zipfile.ZipFile("new/out.pt").read("archive/distavg.json"))
     assert record["checkpoints"] == [

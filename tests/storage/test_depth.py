@@ -83,6 +83,22 @@ def test_reads_at_depth_also_where_direct_ones_are_refused(save_run, monkeypatch
     assert files_under("far.pt") == files_under("near.pt")
 
 
+def test_a_forked_child_reads_at_depth_too(save_run):
+    save_run(partly_frozen(3, 900))
+    script = """if True:
+        import os, distavg
+        from distavg.storage import Distance, local_reads
+        local_reads.distance = lambda *_: Distance.DISK
+        distavg.average("run", "parent.pt")
+        if not os.fork():
+            distavg.average("run", "child.pt", timeout=5)
+        else:
+            os.wait()
+    """
+    subprocess.run([sys.executable, "-c", script], check=True, timeout=60)
+    assert files_under("child.pt") == files_under("parent.pt")
+
+
 def test_a_filesystem_without_direct_writes(save_run, monkeypatch):
     def refusing(descriptor, command, flags, control=fcntl.fcntl):
         if flags & os.O_DIRECT:

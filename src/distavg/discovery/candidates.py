@@ -22,6 +22,7 @@ class Candidate:
     is_listed: bool = False  # Whether the user gave it, and so gave its place among the others.
     problem: InputError | None = None  # It is raised only if the checkpoint is chosen.
     weight: float | None = None  # A coefficient that the user gave.
+    profile: int | None = None  # Which of a run's EMAs it is a snapshot of, if that is asked for.
     run: str = ""  # The folder that was searched for it, or else the one that its series would lie in.
     twins: list[File] = field(default_factory=list)  # Those that it stands for.
     given_scores: dict[str, float] = field(default_factory=dict)  # They win over those in `info`.

@@ -6,7 +6,8 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from distavg import frameworks, storage
-from distavg.discovery import names, training_info
+from distavg.discovery import adapter_settings, names, training_info
+from distavg.discovery.adapter_settings import AdapterSettings
 from distavg.discovery.candidates import Candidate
 from distavg.discovery.listings import Listings
 from distavg.discovery.sections import Structure, find_structure, set_aside_others
@@ -16,7 +17,7 @@ from distavg.errors import InputError
 from distavg.formats import footprint, registry
 from distavg.formats.base import no_weights
 from distavg.formats.blocks import Stored
-from distavg.formats.checkpoint import Checkpoint, Extents, Need
+from distavg.formats.checkpoint import Checkpoint, Extents, Form, Need
 from distavg.formats.headers import nesting
 from distavg.frameworks.base import TrainingInfo
 from distavg.options import Declared, Options, declared_sections
@@ -41,6 +42,7 @@ class Index(NamedTuple):
     extents: Extents
     configs: dict[str, Any]
     tokenizer_files: dict[str, File]
+    adapters: dict[str, AdapterSettings]  # By section.
 
 
 class Catalog:
@@ -153,6 +155,10 @@ class Catalog:
         set_aside_others(checkpoint, Declared())
         return checkpoint
 
+    def is_written_as(self, path: str | None, form: Form) -> bool:
+        """For planning, which knows no format."""
+        return registry.is_written_as(path, form)
+
     def _neighbour(self, path: str) -> Any:
         if path not in self._neighbours:
             file = storage.look(path)
@@ -175,8 +181,13 @@ class Catalog:
             for name, file in checkpoint.files.items()
             if (match := frameworks.TOKENIZER_FILE.fullmatch(name)) and not file.is_dangling
         }
+        adapters = {
+            name: settings
+            for name, section in sections.items()
+            if (settings := adapter_settings.read(checkpoint, section))
+        }
         self._indexes[checkpoint.path] = Index(
-            self.intern(schema), checkpoint.extents, checkpoint.configs, tokenizer_files
+            self.intern(schema), checkpoint.extents, checkpoint.configs, tokenizer_files, adapters
         )
 
     def intern(self, schema: Schema) -> Schema:

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 from distavg import frameworks, limits, storage
-from distavg.discovery import alike, list_files, logs, runs, screening, search
+from distavg.discovery import alike, list_files, logs, runs, screening, search, snapshots
 from distavg.discovery.arguments import (
     refuse_members,
     refuse_missing,
@@ -60,11 +60,14 @@ def find_checkpoints(inputs: Inputs, catalog: Catalog, options: Options) -> Foun
         given_scores.attach(everything)
         found.protected += filter(None, [given_scores.file])
     finder = SeriesFinder(catalog, options, found)
+    wants_snapshots = options["method"] == "posthoc-ema"
     for one in given:
-        found.candidates += _checkpoints_of(one, finder, found)
+        found.candidates += _checkpoints_of(one, None if wants_snapshots else finder, found)
     refuse_repeats(found.candidates)
-    has_coefficients = bool(options["weights"]) or any(line.weight is not None for line in lines)
-    if len(given) > 1 and not has_coefficients:
+    has_coefficients = (
+        options["weights"] or options["weights_for"] or any(line.weight is not None for line in lines)
+    )
+    if len(given) > 1 and not (has_coefficients or wants_snapshots):
         named = saved_together([candidate for one in given if one.is_named for candidate in one.candidates])
         refuse_members(named)
         refuse_pieces(named)
@@ -187,15 +190,17 @@ def _add_scores(given: Iterable[_Input], catalog: Catalog) -> None:
         alike.scores_in_names(scored)
 
 
-def _checkpoints_of(given: _Input, finder: SeriesFinder, found: Found) -> list[Candidate]:
-    if given.is_named:
+def _checkpoints_of(given: _Input, finder: SeriesFinder | None, found: Found) -> list[Candidate]:
+    """Without a `finder`, its EMA snapshots."""
+    if given.is_named and finder:
         return given.candidates
-    if given.searched:
-        own, strays = runs.the_run(given.places, given.text, found)
+    own, strays = runs.the_run(given.places, given.text, found) if given.searched else (given.candidates, [])
+    if finder is None:
+        candidates = snapshots.among(own + strays, given.is_named, found)
     else:
-        own, strays = given.candidates, []
-        refuse_members(saved_together(own))
-    candidates = finder.one_series(own, strays, given.text)
+        if not given.searched:
+            refuse_members(saved_together(own))
+        candidates = finder.one_series(own, strays, given.text)
     if not candidates:
         passed = listing(f"{paths.name(other.path)} ({other.reason})" for other in found.passed_over)
         advice = f"Passed over: {passed}." if passed else "If they lie deeper, give their folder or a glob."

@@ -37,6 +37,8 @@ def mend(piece: Piece, row: Row, total: Array, arrays: Arrays, reader: Callable[
     limit = DTYPES[recipe.write].limit or math.inf
     result = arrays.to_numpy(total).astype(np.float64)
     places = np.flatnonzero(~(np.abs(result) < limit))
+    if row.of_updates:
+        raise _overflow(piece, places[0], result[places[0]])
     result[places] = 0 if recipe.has_padding else _mended(piece, row, places, limit, arrays, reader)
     total[...] = arrays.widen(result.astype(recipe.sum).data.cast("B"), recipe.sum, recipe.sum)
 
@@ -54,7 +56,7 @@ def _mended(
             f"{source.path}: {_name_at(piece, suspects.places[index])!r} holds {what} that the other "
             "checkpoints do not share. Did the run diverge? Leave that checkpoint out."
         )
-    is_kept = suspects.is_shared if row.sums_to_one else ~was_finite
+    is_kept = suspects.is_shared if row.keeps_equal else ~was_finite
     mended = np.where(is_kept, suspects.first_value, suspects.exact_sum)
     # A NaN becomes the usual one, which no rounding can turn into a number.
     mended[np.isnan(mended) & ~was_finite] = np.nan
@@ -62,11 +64,15 @@ def _mended(
     if not DTYPES[recipe.write].has_infinity:
         overflows |= np.isinf(mended)
     if (index := _first(overflows)) is not None:
-        raise InputError(
-            f"{_name_at(piece, suspects.places[index])!r} comes to {mended[index]:.6g}, which overflows "
-            f"{recipe.write}. Choose a wider --dtype."
-        )
+        raise _overflow(piece, suspects.places[index], mended[index])
     return mended
+
+
+def _overflow(piece: Piece, place: int, value: float) -> InputError:
+    return InputError(
+        f"{_name_at(piece, place)!r} comes to {value:.6g}, which overflows {piece.recipe.write}. "
+        "Choose a wider --dtype."
+    )
 
 
 def _read_again(

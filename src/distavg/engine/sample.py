@@ -33,7 +33,9 @@ class Sampler:
     """Takes its numbers from the pieces as they pass, so an average reads nothing for it."""
 
     def __init__(self, tasks: Sequence[Task]) -> None:
-        averaged = [task for task in tasks if task.recipe.rule is Rule.AVERAGE and task.count]
+        averaged = [
+            task for task in tasks if task.recipe.rule is Rule.AVERAGE and task.count and not task.computed
+        ]
         # A cast is an average of one, such as the base's, and tells nothing.
         averaged = [
             task for task in averaged if any(len(row.coefficients) > 1 for row in task.recipe.rows)

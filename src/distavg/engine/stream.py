@@ -10,6 +10,7 @@ from distavg import storage
 from distavg.engine import arrays, checksums, sample
 from distavg.engine.buckets import TensorRange, ranges
 from distavg.engine.pipeline import GRACE_SECONDS, Pipeline
+from distavg.engine.products import Products
 from distavg.engine.shares import Share
 from distavg.engine.source_reader import SourceReader, SourceReaders
 from distavg.engine.summing import Summer
@@ -58,7 +59,7 @@ def stream_share(
     """Sum one share of the tasks over all their sources, into sinks that it opens. No rank waits."""
     sampler, alone = sample.Sampler(tasks), comm.alone(timeout=math.inf)
     rows = {row for recipe in {wanted.task.recipe for wanted in share.ranges} for row in recipe.rows}
-    sources = sorted({source for row in rows for source in row.coefficients})
+    sources = sorted({source for row in rows for source in row.coefficients | row.of_updates})
     own_tasks = list({id(wanted.task): wanted.task for wanted in share.ranges}.values())
 
     def work() -> Findings:
@@ -107,8 +108,9 @@ def _sum(
         outputs=len(sinks),
     )
     backend = arrays.choose(tasks, comm.device, tuning.piece_bytes)
+    products = Products(readers.get, sources, is_first=comm.rank == 0)
     with readers, backend.session():
-        summer = Summer(backend, readers.get, sources, sampler, comm.meter, tuning.ahead)
+        summer = Summer(backend, readers.get, sources, sampler, comm.meter, tuning.ahead, products)
         with Pipeline(comm, summer, backend, sinks, tuning) as pipeline:
             pipeline.run(wanted)
         own = [readers.get(source) for source in sources]

@@ -14,6 +14,7 @@ from distavg.engine.accumulator import BLOCK, Accumulator
 from distavg.engine.arrays.base import Array, Arrays
 from distavg.engine.buckets import Piece
 from distavg.engine.nonfinite import check_variance, mend
+from distavg.engine.products import Products
 from distavg.engine.reading import read_piece
 from distavg.engine.sample import Sampler
 from distavg.engine.source_reader import SourceReader
@@ -51,7 +52,7 @@ def _terms(rows: tuple[Row, ...], mine: frozenset[int]) -> _Terms:
     terms = _Terms({source: [] for source in sources}, [], [], are_alike)
     for number, row in enumerate(rows):
         # Equal shares are added as they are and divided once, which is faster and rounds less.
-        is_mean = row.sums_to_one and len(set(row.coefficients.values())) == 1
+        is_mean = row.sums_to_one and not row.of_updates and len(set(row.coefficients.values())) == 1
         terms.divisors.append(len(row.coefficients) if is_mean else 1)
         terms.places.append([place for place, source in enumerate(sources) if source in row.coefficients])
         for place in terms.places[-1]:
@@ -69,9 +70,11 @@ class Summer:
         sampler: Sampler,
         meter: Meter,
         ahead: int,
+        products: Products,
     ) -> None:
         self._arrays, self._reader, self._sampler = arrays, reader, sampler
         self._meter, self._ahead = meter, ahead
+        self._products = products
         self._terms = cache(lambda rows: _terms(rows, frozenset(mine)))
         self.differing: dict[str, None] = {}  # The watched tensors that are not the same in all.
 
@@ -81,7 +84,7 @@ class Summer:
     def _accumulators(self, piece: Piece, space: BucketMemory, terms: _Terms) -> list[Accumulator]:
         totals, count, dtype = self._totals(piece, space), piece.count, piece.recipe.sum
         blocks: list[Array | None] = [None] * len(totals)
-        if totals and len(terms.uses) > BLOCK:
+        if totals and len(terms.uses) >= BLOCK:
             room = self._arrays.scratch("blocks", len(totals) * count, dtype)
             blocks = [room[row * count : (row + 1) * count] for row in range(len(totals))]
         return [Accumulator(self._arrays, *pair, dtype) for pair in zip(totals, blocks, strict=True)]
@@ -113,7 +116,10 @@ class Summer:
                 for row, weight in uses:
                     sums[row].add(values, weight)
             self._meter.advance(size)
-        for accumulator in sums:
+        for accumulator, row_of_sum in zip(sums, recipe.rows, strict=False):
+            if row_of_sum.of_updates:
+                accumulator.add(arrays.widen(self._products.of(piece, row_of_sum), recipe.sum, recipe.sum), 1)
+                self._meter.advance()
             accumulator.finish()
         table = np.array(seen, np.int64).reshape(-1, len(piece.ranges))
         for row, places in enumerate(terms.places):
@@ -127,7 +133,7 @@ class Summer:
             greatest, negated_least = self._crcs(piece, space, number).tolist()
             are_equal = [a == -b for a, b in zip(greatest, negated_least, strict=True)]
             if recipe.rule is Rule.AVERAGE:
-                spans = list(_spans(piece, are_equal)) if row.sums_to_one else []
+                spans = list(_spans(piece, are_equal)) if row.keeps_equal else []
                 self._finish_average(piece, space, number, totals[number], spans)
             elif not all(are_equal):
                 names = [

@@ -74,6 +74,14 @@ class Form:
         """The form in which this section is written by itself."""
         return self
 
+    def file_of(self, section: str) -> tuple[str, "Form"]:
+        """The member that has a section, and that file's form. A checkpoint that is one file has no name."""
+        return "", self
+
+    def rewrite_config(self, name: str, config: Any) -> None:
+        """Write this in place of the side file of that name."""
+        raise NotImplementedError
+
     @property
     def has_optimizer_files(self) -> bool:
         """Whether optimizer state would lie outside the trees."""

@@ -8,7 +8,7 @@ from distavg import storage
 from distavg.errors import Advice, OutputError
 from distavg.formats import base, members, safetensors, torch_save
 from distavg.formats.base import FileFormat, FolderFormat, Format
-from distavg.formats.checkpoint import Checkpoint, Extents, Need
+from distavg.formats.checkpoint import Checkpoint, Extents, Form, Need
 from distavg.formats.contents import Contents
 from distavg.formats.headers import nesting
 from distavg.formats.layout import Layout, RecordText, deferred
@@ -72,34 +72,32 @@ def read_form(file: File) -> Checkpoint:
     return members.read_folder(file.path, storage.children(file.path), Need.WEIGHTS, may_be_empty=True)
 
 
-def _references_format(contents: Contents) -> Format:
-    return next(
-        known for known in (*FILE_FORMATS, *FOLDER_FORMATS, members.DCP) if known.name == contents.form.format
-    )
+def _references_format(form: Form) -> Format:
+    return next(known for known in (*FILE_FORMATS, *FOLDER_FORMATS, members.DCP) if known.name == form.format)
 
 
-def default_suffix(contents: Contents) -> str:
-    inherited = _references_format(contents)
+def default_suffix(form: Form) -> str:
+    inherited = _references_format(form)
     if not isinstance(inherited, FileFormat):
         return ""
-    name = paths.name(contents.form.path)
+    name = paths.name(form.path)
     if inherited.is_archive:
         return posixpath.splitext(name)[1]
     suffix = SUFFIX.search(name)
     return suffix[0] if suffix and suffix[0] not in ARCHIVE_SUFFIXES else inherited.suffixes[0]
 
 
-def output_format(path: str, contents: Contents) -> Format:
+def output_format(path: str, form: Form) -> Format:
     """The one that the path's suffix names, or else the reference's."""
-    name, inherited = paths.name(path), _references_format(contents)
+    name, inherited = paths.name(path), _references_format(form)
     named = next((known for known in FILE_FORMATS if name.endswith(known.suffixes)), inherited)
-    own_suffix = SUFFIX.search(paths.name(contents.form.path))
+    own_suffix = SUFFIX.search(paths.name(form.path))
     if isinstance(inherited, FolderFormat) and own_suffix and name.endswith(own_suffix[0]):
         return inherited  # Lightning's folders are named as its files are.
     is_other_archive = named is not inherited and isinstance(named, FileFormat) and named.is_archive
     if is_other_archive or name.lower().endswith(_NEVER_WRITTEN):
         stem, suffix = posixpath.splitext(name)
-        other = Advice.use(output=paths.join(paths.parent(path), stem + default_suffix(contents)))
+        other = Advice.use(output=paths.join(paths.parent(path), stem + default_suffix(form)))
         raise OutputError(
             f"{path} would be no {suffix} file: this average is written as its reference is "
             f"({inherited.name}), or as a .pt or .safetensors file. Pass {other}.",
@@ -108,9 +106,14 @@ def output_format(path: str, contents: Contents) -> Format:
     return named
 
 
+def is_written_as(path: str | None, form: Form) -> bool:
+    """Whether an output at that path, or else at the default one, has the format of `form`."""
+    return path is None or output_format(path.rstrip("/"), form) is _references_format(form)
+
+
 def lay_out(path: str, contents: Contents, record: RecordText) -> Layout:
     """An output as files of bytes and holes. It changes nothing in `contents`."""
-    chosen, inherited = output_format(path, contents), _references_format(contents)
+    chosen, inherited = output_format(path, contents.form), _references_format(contents.form)
     if contents.keep_optimizer and contents.form.has_optimizer_files and chosen is not inherited:
         raise OutputError("--keep-optimizer copies a folder's optimizer files, so it needs a folder output.")
     if chosen is not inherited and contents.only is None and (why := contents.form.why_not_joined()):

@@ -86,7 +86,7 @@ PACKED_CONTAINERS = _pooled("packed_containers")
 OPAQUE, VARIANCES, PADDED = _pooled("opaque"), _pooled("variances"), _pooled("padded")
 RENAMING = [framework.name for framework in ALL if framework.renames_tensors]
 
-ADAPTER_TENSOR, ADAPTER_CONFIGS = _pattern("adapter_tensors"), _pooled("adapter_configs")
+ADAPTER_CONFIGS = _pooled("adapter_configs")
 TOKENIZER_FILE = _pattern("tokenizer_files")
 DTYPE_SETTINGS, CONTENT_HASH = _pooled("dtype_settings"), _pattern("content_hashes", flags=re.IGNORECASE)
 VOLATILE_SETTING, UNORDERED_SETTING = _pattern("volatile_settings"), _pattern("unordered_settings")

@@ -138,8 +138,7 @@ class Framework(NamedTuple):
     renames_tensors: bool = False  # Whether its saved names differ from those in the live model.
 
     # Adapters, configs and metadata.
-    adapter_tensors: Patterns = ()
-    adapter_configs: tuple[str, ...] = ()  # Files that must agree between the inputs.
+    adapter_configs: tuple[str, ...] = ()  # Files that describe an adapter.
     tokenizer_files: Patterns = ()  # Group 1, if there is one, is the name without what varies.
     dtype_settings: tuple[str, ...] = ()  # Keys of a config that name the weights' dtype.
     vocabulary_settings: tuple[str, ...] = ()  # Those that a language model has,

@@ -1,11 +1,12 @@
-"""Compare the inputs' configs, and say what an average of adapters is."""
+"""Compare the inputs' configs."""
 
-from collections.abc import Callable, Collection
+import re
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from distavg import frameworks
-from distavg.errors import MismatchError, UsageError, listing
-from distavg.selection.methods import sums_to_one
+from distavg.errors import MismatchError, listing
+from distavg.frameworks import peft
 
 
 def _settings(config: Any) -> dict[str, Any]:
@@ -20,36 +21,29 @@ def _settings(config: Any) -> dict[str, Any]:
     return settings
 
 
+def _differences(theirs: Any, ours: Any, ignored: re.Pattern[str] | None = None) -> str:
+    ours, theirs = _settings(ours), _settings(theirs)
+    keys = [key for key in ours | theirs if (ours.get(key) or None) != (theirs.get(key) or None)]
+    keys = [key for key in keys if not (ignored and ignored.fullmatch(key))]
+    return listing(f"{key} is {theirs.get(key)!r}, not {ours.get(key)!r}" for key in keys)
+
+
 def compare(configs: dict[str, dict[str, Any]], reference: str, notify: Callable[[str], None]) -> None:
-    """`configs` has each input's config files, by the input's path."""
+    """`configs` has each input's config files, by the input's path. Adapters' are not compared."""
     for name, config in configs[reference].items():
-        ours = _settings(config)
-        for path, files in configs.items():
-            theirs = _settings(files.get(name, config))
-            keys = [key for key in ours | theirs if (ours.get(key) or None) != (theirs.get(key) or None)]
-            differences = listing(f"{key} is {theirs.get(key)!r}, not {ours.get(key)!r}" for key in keys)
-            if keys and name.endswith(frameworks.ADAPTER_CONFIGS):
-                raise MismatchError(
-                    f"The adapters {path} and {reference} have different configs ({differences}). "
-                    "Merge each into its model, and average the models."
-                )
-            if keys:
+        for path, files in () if name.endswith(frameworks.ADAPTER_CONFIGS) else configs.items():
+            if differences := _differences(files.get(name, config), config):
                 notify(f"The reference's {name} is kept. In {path}, {differences}.")
                 break
 
 
-def check_adapter(
-    names: Collection[str], coefficients: dict[int, float], notify: Callable[[str], None]
+def require_same_adapter(
+    theirs: Mapping[str, Any], ours: Mapping[str, Any], path: str, reference: str
 ) -> None:
-    if not any(map(frameworks.ADAPTER_TENSOR.fullmatch, names)):
-        return
-    if min(coefficients.values()) < 0 or not sums_to_one(coefficients.values()):
-        raise UsageError(
-            "An adapter's update is a product of two factors, so coefficients that are negative or do not "
-            "sum to 1 would not scale it as you expect. Merge each into its model, and combine the models."
-        )
-    if len(coefficients) > 1:
-        notify(
-            "These are adapters: each LoRA factor was averaged on its own. The product of the means is not "
-            "the mean of the products; it is close only for checkpoints of one run."
-        )
+    """Each has its configs by prefix."""
+    for prefix, config in ours.items():
+        if differences := _differences(theirs.get(prefix, config), config, peft.OF_TRAINING):
+            raise MismatchError(
+                f"The adapters {path} and {reference} have different configs ({differences}), so their "
+                "tensors cannot be averaged one by one. LoRAs can be without --factors and --keep-optimizer."
+            )

@@ -3,7 +3,7 @@
 import fnmatch
 import glob
 import re
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 
 from distavg import frameworks
@@ -12,7 +12,6 @@ from distavg.errors import Advice, InputError, MismatchError, listing
 from distavg.formats.blocks import Stored
 from distavg.formats.dtypes import DTYPES, FLOATS
 from distavg.frameworks import conventions
-from distavg.options import Options, values
 from distavg.planning import differences, heads, pairing, rules, wrappers
 from distavg.planning.differences import Differences, shapes_of
 from distavg.planning.pairing import NamedSchema
@@ -46,21 +45,25 @@ def _is_bare(sections: Collection[str]) -> bool:
     return list(sections) == [""]
 
 
-class Excludes:
-    """`--exclude`'s globs. They match a tensor's name with or without its section and its wrappers."""
+class Globs:
+    """They match a tensor's name with or without its section and its wrappers."""
 
-    def __init__(self, options: Options) -> None:
-        self._globs = {text: re.compile(fnmatch.translate(text)) for text in values(options, "exclude")}
-        self.unused = set(self._globs)
+    def __init__(self, texts: Sequence[str]) -> None:
+        self._globs = [(text, re.compile(fnmatch.translate(text))) for text in texts]
+        self.unused = set(texts)
 
     def match(self, section: str, name: str) -> bool:
-        if not self._globs:
-            return False
+        return bool(self._globs) and self.last(section, name) is not None
+
+    def last(self, section: str, name: str) -> int | None:
+        """The number of the last that matches."""
         forms = {name, wrappers.without_wrappers(name)}
         forms |= {full_name(section, form) for form in forms}
-        hits = {text for text, regex in self._globs.items() if text in forms or any(map(regex.match, forms))}
-        self.unused -= hits
-        return bool(hits)
+        hits = [
+            k for k, (text, regex) in enumerate(self._globs) if text in forms or any(map(regex.match, forms))
+        ]
+        self.unused -= {self._globs[k][0] for k in hits}
+        return max(hits, default=None)
 
 
 @dataclass
@@ -69,7 +72,7 @@ class Matcher:
     is_one_section: bool  # Whether only one was asked for, so that the others do not matter.
     only: str | None  # As the user typed it.
     missing: str
-    excludes: Excludes
+    excludes: Globs
     notify: Callable[[str], None]
 
     def sections(self, wanted: Collection[str], other: NamedSchema) -> dict[str, str | None]:

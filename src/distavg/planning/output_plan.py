@@ -7,6 +7,7 @@ from distavg.formats.blocks import Stored, Tensor
 from distavg.formats.checkpoint import Extents
 from distavg.formats.contents import Contents, Slot
 from distavg.planning.rules import Rule
+from distavg.planning.updates import Approximation, Computed
 from distavg.selection.choices import Choice, Selection
 
 Origin = Literal["inputs", "reference", "base"]
@@ -21,11 +22,22 @@ class TensorPlan(NamedTuple):
     origin: Origin
     in_origin: Stored  # In the reference, or in the base if it comes from there.
     in_inputs: tuple[Stored | None, ...] = ()  # If it comes from them: in each of the template's schemas.
+    in_base: Stored | None = None  # If the base has the share that the inputs leave.
+    computed: Computed | None = None  # What the inputs' LoRAs add.
+    override: int | None = None  # The glob of `--weights-for` that gives its coefficients.
 
     @classmethod
-    def copied(cls, name: str, tensor: Tensor) -> "TensorPlan":
-        """For a tensor of the reference's envelope."""
-        return cls(name, None, Rule.COPY, "reference", tensor.stored)
+    def copied(cls, name: str, tensor: Tensor, origin: Origin) -> "TensorPlan":
+        """For a tensor of the envelope."""
+        return cls(name, None, Rule.COPY, origin, tensor.stored)
+
+
+class Given(NamedTuple):
+    """A tensor that needs no matching, since adapters decide it. With none of these, it is copied."""
+
+    computed: Computed | None = None
+    in_inputs: tuple[Stored | None, ...] = ()
+    in_base: Stored | None = None
 
 
 class LeftOut(NamedTuple):
@@ -44,9 +56,12 @@ class Template:
     left_out: list[LeftOut]  # Optimizers, and the sections that were not asked for.
     other_entries: list[str]  # The further keys at the top of the reference.
     top_tensors: frozenset[str]  # Those of them that are tensors.
+    form_of: Origin = "reference"  # The base, if adapters are merged into it.
+    adapter: dict[str, Any] | None = None  # What became of the inputs' adapters, for the record.
+    approximation: Approximation | None = None
 
     def plan_of(self, slot: Slot) -> TensorPlan:
-        return self.tensors.get(slot.tensor) or TensorPlan.copied("(envelope)", slot.tensor)
+        return self.tensors.get(slot.tensor) or TensorPlan.copied("(envelope)", slot.tensor, self.form_of)
 
 
 @dataclass(frozen=True)

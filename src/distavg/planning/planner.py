@@ -1,36 +1,25 @@
 """From a selection and its checkpoints' headers to a plan for each output. Planning starts here."""
 
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from collections.abc import Mapping
+from dataclasses import replace
 
-from distavg import storage
 from distavg.discovery.catalog import Catalog, Schema
-from distavg.formats.checkpoint import Checkpoint
+from distavg.discovery.sections import find_structure, main_section
+from distavg.errors import UsageError
+from distavg.formats.checkpoint import Checkpoint, Extents
+from distavg.options import declared_sections
 from distavg.planning import configs, like, record, tokenizers
-from distavg.planning.output_plan import OutputPlan, RunPlan, Template
+from distavg.planning.adapters import choosing
+from distavg.planning.adapters.choosing import Inputs
+from distavg.planning.adapters.combining import Combination
+from distavg.planning.adapters.merging import Merge
+from distavg.planning.headers import SourceInfo
+from distavg.planning.matching import section_for
+from distavg.planning.output_plan import Given, OutputPlan, RunPlan, Template
 from distavg.planning.pairing import NamedSchema
 from distavg.planning.template import Scope, TemplateBuilder
-from distavg.selection.choices import Selection
-from distavg.storage import File
-
-
-class SourceInfo(NamedTuple):
-    """What a rank tells rank 0 about one source."""
-
-    schema: Schema
-    files: list[File]
-    configs: dict[str, Any]
-    tokenizer_files: dict[str, tokenizers.Summed]
-
-
-def read_headers(selection: Selection, sources: Sequence[int], catalog: Catalog) -> dict[int, SourceInfo]:
-    indexes = catalog.indexes([selection.sources[source].file for source in sources])
-    where = selection.sources[0].file.path
-    summed = storage.each(lambda index: tokenizers.sum_up(index.tokenizer_files), indexes, where)
-    return {
-        source: SourceInfo(index.schema, index.extents.files, index.configs, tokenizer_files)
-        for source, index, tokenizer_files in zip(sources, indexes, summed, strict=True)
-    }
+from distavg.planning.updates import Approximation
+from distavg.selection.choices import Choice, Selection
 
 
 def open_references(selection: Selection, catalog: Catalog) -> dict[int, Checkpoint]:
@@ -42,69 +31,193 @@ def open_references(selection: Selection, catalog: Catalog) -> dict[int, Checkpo
     return {source: catalog.open(selection.sources[source].file) for source in sorted(sources, reverse=True)}
 
 
-def plan_run(
-    selection: Selection,
-    headers: list[SourceInfo],
-    opened: dict[int, Checkpoint],
-    scope: Scope,
-    catalog: Catalog,
-) -> RunPlan:
+class Planner:
     """`headers` has one for each source, equal schemas being one object. The `opened` trees are edited."""
-    numbers: dict[Schema, int] = {}
-    schema_of = [numbers.setdefault(header.schema, len(numbers)) for header in headers]
-    files = [list(header.files) for header in headers]  # Before planning locates more.
-    notices = list(selection.notices)
-    templates: dict[int, Template] = {}
-    outputs = []
-    for choice in selection.choices:
-        if choice.reference not in templates:
-            templates[choice.reference] = _template(
-                choice.reference, selection, headers, numbers, opened, scope, notices, catalog
+
+    def __init__(
+        self,
+        selection: Selection,
+        headers: list[SourceInfo],
+        opened: dict[int, Checkpoint],
+        scope: Scope,
+        catalog: Catalog,
+    ) -> None:
+        self._selection, self._headers, self._scope, self._catalog = selection, headers, scope, catalog
+        self._options = selection.choices[0].options
+        self._unedited = dict(opened)
+        self._extents: dict[int, Extents] = {source: each.extents for source, each in opened.items()}
+        numbers: dict[Schema, int] = {}
+        self._schema_of = [numbers.setdefault(header.schema, len(numbers)) for header in headers]
+        self._notices = list(selection.notices)
+        self._templates: dict[int, Template] = {}  # By the source that gives them their form.
+
+    def plan(self) -> RunPlan:
+        selection = self._selection
+        files = [list(header.files) for header in self._headers]  # Before planning locates more.
+        outputs = []
+        for choice in selection.choices:
+            template = self._template_for(choice)
+            outputs.append(
+                OutputPlan(choice, template, record.make(choice, selection, files, template.adapter))
             )
-        template = templates[choice.reference]
-        for names in template.contents.sections.values():
-            configs.check_adapter(names, choice.coefficients, notices.append)
-        outputs.append(OutputPlan(choice, template, record.make(choice, selection, files)))
-    extents = {source: checkpoint.extents for source, checkpoint in opened.items()}
-    return RunPlan(selection, outputs, schema_of, extents, notices)
+        return RunPlan(selection, outputs, self._schema_of, self._extents, self._notices)
 
+    def _template_for(self, choice: Choice) -> Template:
+        """Outputs share one as far as they can, and it is checked against the inputs of all those."""
+        options, selection, inputs = self._options, self._selection, self._inputs(choice.reference, [choice])
+        header, by_factors = self._headers[choice.reference], options["factors"] or options["keep_optimizer"]
+        if list(choice.coefficients.values()) == [1] and not (options["base"] or options["rank"]):
+            by_factors = True  # It is only copied, which any kind can be.
+        adapters = [] if self._scope is Scope.SAMPLE else choosing.sections_of(header, self._only(inputs))
+        choosing.check_options(options, bool(adapters), inputs.paths[choice.reference])
+        if header.adapters and self._scope is not Scope.SAMPLE and (by_factors or not adapters):
+            choosing.check_factors(inputs, adapters, choice, self._notices.append)
+        if adapters and selection.base is not None:
+            if (
+                section := choosing.to_merge(inputs, adapters, self._headers[selection.base].schema)
+            ) is not None:
+                if selection.base not in self._templates:
+                    everything = self._inputs(choice.reference, selection.choices)
+                    self._templates[selection.base] = self._merged(everything, section, selection.base)
+                return self._templates[selection.base]
+            if options["method"] == "task-arithmetic":
+                raise UsageError("Task arithmetic needs a --base without adapters, to merge these into.")
+        if adapters and not by_factors:
+            return self._combined(inputs, adapters, choice)
+        if choice.reference not in self._templates:
+            alike = [other for other in selection.choices if other.reference == choice.reference]
+            inputs = self._inputs(choice.reference, alike)
+            template = self._build(inputs, self._take(choice.reference), {}, {})
+            self._templates[choice.reference] = replace(
+                template, adapter={"update": "factors"} if adapters else None
+            )
+        return self._templates[choice.reference]
 
-def _template(
-    reference: int,
-    selection: Selection,
-    headers: list[SourceInfo],
-    schema_numbers: dict[Schema, int],
-    opened: dict[int, Checkpoint],
-    scope: Scope,
-    notices: list[str],
-    catalog: Catalog,
-) -> Template:
-    """It is checked against the inputs of all the outputs that have this reference."""
-    choices = [choice for choice in selection.choices if choice.reference == reference]
-    sources = sorted({source for choice in choices for source in choice.coefficients})
-    paths = {source: selection.sources[source].file.path for source in (*sources, reference)}
-    compared = paths | (
-        {} if selection.base is None else {selection.base: selection.sources[selection.base].file.path}
-    )
-    by_path = {path: headers[source] for source, path in compared.items()}
-    configs.compare({path: info.configs for path, info in by_path.items()}, paths[reference], notices.append)
-    tokenizers.compare(
-        {path: info.tokenizer_files for path, info in by_path.items()}, paths[reference], notices.append
-    )
-    # The oldest source that has a schema stands for it.
-    examples = {
-        schema_numbers[headers[s].schema]: NamedSchema(headers[s].schema, paths[s], headers[s].configs)
-        for s in reversed(sources)
-    }
-    builder = TemplateBuilder(
-        reference=opened[reference],
-        schema=headers[reference].schema,
-        inputs=examples,
-        base=None if selection.base is None else opened[selection.base],
-        options=choices[0].options,
-        notify=notices.append,
-    )
-    template = builder.build(scope)
-    if not selection.like:
-        return template
-    return like.dress(template, opened[reference], catalog.read_form(selection.like), notices.append)
+    def _inputs(self, reference: int, choices: list[Choice]) -> Inputs:
+        sources = sorted({source for choice in choices for source in choice.coefficients})
+        paths = {source: self._path(source) for source in (*sources, reference)}
+        return Inputs({source: self._headers[source] for source in paths}, paths, reference, sources)
+
+    def _path(self, source: int) -> str:
+        return self._selection.sources[source].file.path
+
+    def _named(self, source: int) -> NamedSchema:
+        return NamedSchema(self._headers[source].schema, self._path(source), self._headers[source].configs)
+
+    def _only(self, inputs: Inputs) -> str | None:
+        """For adapters: the reference's one section that is written. With a base, `--only` may be its."""
+        only, header = self._options["only"], self._headers[inputs.reference]
+        if not header.adapters or (self._options["base"] and only not in header.schema.sections):
+            return None
+        if not only:
+            is_alone = self._scope is Scope.MAIN_SECTION or self._options["like"]
+            return main_section(header.schema.sections) if is_alone else None
+        return section_for(only, self._named(inputs.reference), list(map(self._named, inputs.sources)))
+
+    def _take(self, source: int) -> Checkpoint:
+        """A tree that nothing has edited."""
+        if source not in self._unedited:
+            self._unedited[source] = self._catalog.open(self._selection.sources[source].file)
+            self._extents[source] = self._unedited[source].extents
+        return self._unedited.pop(source)
+
+    def _build(
+        self,
+        inputs: Inputs,
+        reference: Checkpoint,
+        given: dict[str, dict[str, Given]],
+        rests: Mapping[int, Schema],
+    ) -> Template:
+        """For the sections of adapters, `rests` has each source's schema without what is `given`."""
+        base, notify = self._selection.base, self._notices.append
+        compared = {self._path(s): self._headers[s] for s in (*inputs.paths, base) if s is not None}
+        configs.compare({path: info.configs for path, info in compared.items()}, reference.path, notify)
+        tokenizers.compare(
+            {path: info.tokenizer_files for path, info in compared.items()}, reference.path, notify
+        )
+        # The oldest source that has a schema stands for it.
+        examples = {
+            self._schema_of[source]: self._named(source)._replace(
+                schema=rests.get(source, self._headers[source].schema)
+            )
+            for source in reversed(inputs.sources)
+        }
+        builder = TemplateBuilder(
+            reference=reference,
+            schema=rests.get(inputs.reference, self._headers[inputs.reference].schema),
+            inputs=examples,
+            base=None if base is None else self._unedited[base],
+            given=given,
+            options=self._options,
+            notify=notify,
+        )
+        return self._dressed(builder.build(self._scope), reference)
+
+    def _dressed(self, template: Template, reference: Checkpoint) -> Template:
+        if not self._selection.like:
+            return template
+        return like.dress(
+            template, reference, self._catalog.read_form(self._selection.like), self._notices.append
+        )
+
+    def _combined(self, inputs: Inputs, sections: list[str], choice: Choice) -> Template:
+        """Its ranks depend on its sources, so no other output shares it."""
+        reference, only = self._take(choice.reference), self._only(inputs)
+        structure = find_structure(reference, declared_sections(self._options))
+        form = reference.form if only is None else reference.form.of_section(only)
+        keeps_form = self._scope is Scope.ALL and self._catalog.is_written_as(choice.path, form)
+        is_for_a_model = self._scope is Scope.MAIN_SECTION or bool(self._selection.like)
+        found = {section: choosing.read(inputs, section) for section in sections}
+        combinations = [
+            Combination(
+                found[name], choice, structure.sections[name], reference.form, keeps_form, is_for_a_model
+            )
+            for name in sections
+        ]
+        for combination in combinations:
+            combination.plan()
+        if self._selection.like:
+            choosing.check_like(inputs, self._catalog.read_form(self._selection.like))
+        given = {combination.section.name: combination.given for combination in combinations}
+        template = self._build(inputs, reference, given, choosing.without_layers(inputs, found))
+        adapter, approximation = choosing.outcome(combinations, choice, self._notices.append)
+        return replace(template, adapter=adapter, approximation=approximation)
+
+    def _merged(self, inputs: Inputs, section: str, base: int) -> Template:
+        options, notify = self._options, self._notices.append
+        if options["keep_optimizer"]:
+            raise UsageError(
+                "A merged model cannot resume the adapter's training. Drop --base or --keep-optimizer."
+            )
+        merge = Merge(
+            choosing.read(inputs, section),
+            inputs.reference,
+            self._named(base),
+            self._schema_of,
+            options,
+            notify,
+        )
+        given, checkpoint = merge.plan(), self._take(base)
+        builder = TemplateBuilder(
+            reference=checkpoint,
+            schema=self._headers[base].schema,
+            inputs={},
+            base=None,
+            given=given,
+            options=options if self._only(inputs) is None else options | {"only": None},
+            notify=notify,
+            is_base=True,
+        )
+        template = self._dressed(builder.build(self._scope), checkpoint)
+        updates = dict.fromkeys(
+            change.computed.update
+            for changes in given.values()
+            for change in changes.values()
+            if change.computed
+        )
+        return replace(
+            template,
+            schemas=merge.schemas,
+            adapter={"update": "merged"},
+            approximation=Approximation(list(updates), options["rank"], None) if options["rank"] else None,
+        )

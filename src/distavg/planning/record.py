@@ -5,14 +5,16 @@ import json
 from collections.abc import Sequence
 from typing import Any
 
-from distavg.options import FLAGS, RunOptions
+from distavg.options import FLAGS, RunOptions, weights_by_glob
 from distavg.selection.choices import Choice, Selection
 from distavg.storage import File, paths
 
 VERSION = 1
 
 
-def make(choice: Choice, selection: Selection, files: Sequence[Sequence[File]]) -> dict[str, Any]:
+def make(
+    choice: Choice, selection: Selection, files: Sequence[Sequence[File]], adapter: dict[str, Any] | None
+) -> dict[str, Any]:
     """`files` has each source's files. The digest tells them from all others, or is None if nothing can."""
     numbers = [*choice.coefficients, *([] if selection.base is None else [selection.base])]
     names = paths.relative_names([selection.sources[number].file.path for number in choice.coefficients])
@@ -30,6 +32,13 @@ def make(choice: Choice, selection: Selection, files: Sequence[Sequence[File]]) 
         for name, (number, coefficient) in zip(names, choice.coefficients.items(), strict=True)
     ]
     record = {"version": VERSION, "checkpoints": checkpoints, "options": options}
+    if choice.overrides:
+        record["weights_for"] = [
+            {"glob": glob, "coefficients": list(row.values())}
+            for (glob, _), row in zip(weights_by_glob(choice.options), choice.overrides, strict=True)
+        ]
+    if adapter:
+        record["adapter"] = adapter
     inputs = [fingerprint(selection.sources[number].file, files[number]) for number in numbers]
     return record | {"digest": None if None in inputs else digest([record, inputs])}
 

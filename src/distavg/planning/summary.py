@@ -102,4 +102,9 @@ def _bytes_to_read(tasks: list[Task], schema_of: list[int]) -> int:
             sources = {source for row in rows for source in row.coefficients}
             readers[rows] = Counter(schema_of[source] for source in sources)
         total += sum(count * byte_size(task.stored[schema]) for schema, count in readers[rows].items())
+        if task.computed and task.computed.part != "down":  # The two factors are read together.
+            factors = task.computed.update.factors
+            total += sum(
+                factors[source].size for row in rows for source in row.of_updates.keys() & factors.keys()
+            )
     return total

@@ -1,8 +1,8 @@
 """The plan as the engine sees it: tensors to produce, each a weighted sum of stored ones."""
 
 import math
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Container, Sequence
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from distavg import frameworks
@@ -14,18 +14,22 @@ from distavg.formats.contents import Slot
 from distavg.formats.dtypes import SIZES, scalar
 from distavg.planning.output_plan import OutputPlan, RunPlan, TensorPlan
 from distavg.planning.rules import Rule
+from distavg.planning.updates import Computed
 from distavg.selection import methods
+from distavg.selection.choices import Choice
 
 
 @dataclass(eq=False)
 class Row:
-    """One output's coefficients, by source. Where all sources agree, the bytes of the last are kept."""
+    """One output's coefficients, by source."""
 
     output: int
-    coefficients: dict[int, float]
+    coefficients: dict[int, float]  # Of the tensors as they are stored.
+    keeps_equal: bool = True  # Whether, where all sources agree, the bytes of the last go out.
+    of_updates: dict[int, float] = field(default_factory=dict)  # Of the sources' LoRAs.
 
     def __post_init__(self) -> None:
-        self.verbatim_source = next(reversed(self.coefficients))
+        self.verbatim_source = next(reversed(self.coefficients or self.of_updates))
         self.sums_to_one = methods.sums_to_one(self.coefficients.values())
 
 
@@ -48,6 +52,8 @@ class Task(NamedTuple):
     count: int  # type: ignore[assignment]  # Of real numbers.
     stored: dict[int, Stored]  # By schema.
     recipe: Recipe
+    computed: Computed | None = None
+    origin: Shape | None = None  # If it is a box of the computed tensor: where that begins.
 
 
 class TaskList(NamedTuple):
@@ -88,8 +94,18 @@ def make_tasks(plan: RunPlan, outputs: Sequence[tuple[OutputPlan, Sequence[Slot]
         if key not in recipes:
             recipes[key] = _recipe(wanted, dtypes, variance, accumulate)._replace(has_padding=has_padding)
         recipe = recipes[key]
+        count = slot.size // SIZES[recipe.write]
         tasks.append(
-            Task(name, slot.shape, slot.strides, slot.size // SIZES[recipe.write], wanted.stored, recipe)
+            Task(
+                name,
+                slot.shape,
+                slot.strides,
+                count,
+                wanted.stored,
+                recipe,
+                wanted.plan.computed,
+                slot.origin,
+            )
         )
     return TaskList(tasks, plan.schema_of)
 
@@ -103,44 +119,74 @@ def _variance_ending(name: str) -> str | None:
 def _recipe(wanted: _Wanted, dtypes: frozenset[str], variance: str | None, accumulate: str) -> Recipe:
     rule, rows = wanted.plan.rule, wanted.rows
     reads, write = {scalar(dtype) for dtype in dtypes}, scalar(wanted.slot.dtype)
-    wide = "float64" if "float64" in reads else accumulate
+    wide = "float64" if "float64" in (reads or {write}) else accumulate
     if reads != {write}:
         rule = Rule.AVERAGE  # A cast is the average of one.
-    extrapolates = any(min(row.coefficients.values()) < 0 for row in rows)
+    extrapolates = any(min(row.coefficients.values(), default=0) < 0 for row in rows)
     return Recipe(
         rule, rows, reads.pop() if len(reads) == 1 else wide, wide, write, variance if extrapolates else None
     )
 
 
 def _wanted_by(number: int, output: OutputPlan, slots: Sequence[Slot], run: RunPlan) -> list[_Wanted]:
-    template, reference = output.template, output.choice.reference
-    # The reference comes last, so that its bytes are kept where a tensor is not averaged.
-    coefficients = dict(sorted(output.choice.coefficients.items(), key=lambda item: item[0] == reference))
-    copied_from = {"reference": output.choice.reference, "base": run.selection.base}
-    copy_rows: dict[int, tuple[Row, ...]] = {}  # By source.
-    sum_rows: dict[tuple[int, ...], tuple[Row, ...]] = {}  # By the schemas that have the tensor.
+    template, base = output.template, run.selection.base
+    copied_from = {"reference": output.choice.reference, "base": base}
+    known: dict[object, tuple[Row, ...]] = {}
     wanted = []
     for slot in slots:
         plan = template.plan_of(slot)
         source = copied_from.get(plan.origin)
         if source is None:
             stored = {
-                schema: found for schema, found in zip(template.schemas, plan.in_inputs, strict=True) if found
+                schema: found
+                for schema, found in zip(template.schemas, plan.in_inputs, strict=False)
+                if found
             }
-            if (schemas := tuple(stored)) not in sum_rows:
-                present = {s: value for s, value in coefficients.items() if run.schema_of[s] in stored}
-                sum_rows[schemas] = (Row(number, _renormalized(present, coefficients, plan.name)),)
-            rows = sum_rows[schemas]
+            kind: object = (*stored, plan.rule, plan.override, bool(plan.in_base), bool(plan.computed))
+            if kind not in known:
+                known[kind] = (_row(number, output.choice, plan, stored.keys(), run),)
+            if plan.in_base and base is not None:
+                stored[run.schema_of[base]] = plan.in_base
         else:
-            stored = {run.schema_of[source]: plan.in_origin}
-            rows = copy_rows.get(source) or copy_rows.setdefault(source, (Row(number, {source: 1.0}),))
+            stored, kind = {run.schema_of[source]: plan.in_origin}, source
+            if kind not in known:
+                known[kind] = (Row(number, {source: 1.0}),)
         if slot.origin is not None:
             stored = {
                 schema: cropped(whole, Box(slot.origin, slot.shape)) for schema, whole in stored.items()
             }
-        key = (plan.name, plan.rule, source, slot[1:])
-        wanted.append(_Wanted(key, plan, slot, stored, rows))
+        key = (plan.name, plan.rule, source, plan.computed, slot[1:])
+        wanted.append(_Wanted(key, plan, slot, stored, known[kind]))
     return wanted
+
+
+def _row(number: int, choice: Choice, plan: TensorPlan, schemas: Container[int], run: RunPlan) -> Row:
+    """For a tensor that the inputs of these schemas have."""
+    given = choice.coefficients if plan.override is None else choice.overrides[plan.override]
+    # The reference comes last, so that its bytes are kept where a tensor is not averaged.
+    whole = {
+        source: value
+        for source, value in sorted(given.items(), key=lambda item: item[0] == choice.reference)
+        if value or plan.rule is not Rule.AVERAGE
+    }
+    present = {source: value for source, value in whole.items() if run.schema_of[source] in schemas}
+    base = run.selection.base
+    if (
+        plan.in_base and base is not None
+    ):  # B + Σ w (x - B), where an input that lacks the tensor counts as B.
+        present = {base: 1 - math.fsum(present.values())} | present
+        if plan.computed or not present.keys() & {choice.reference}:
+            present[base] = present.pop(base)
+        return Row(number, present, not plan.computed, whole if plan.computed else {})
+    if plan.computed:
+        return Row(number, {}, False, whole)
+    if choice.options["method"] == "task-arithmetic" and plan.rule is Rule.AVERAGE:
+        whole = dict(zip(whole, methods.normalized(list(whole.values())), strict=True))
+        present = {source: whole[source] for source in present}
+    row = Row(number, _renormalized(present, whole, plan.name))
+    is_fit = choice.keeps_equal and plan.override is None
+    row.keeps_equal = (row.sums_to_one or is_fit) and row.verbatim_source in run.selection.verbatim_sources()
+    return row
 
 
 def _renormalized(present: dict[int, float], whole: dict[int, float], name: str) -> dict[int, float]:

@@ -4,6 +4,7 @@ import contextlib
 import enum
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
 from distavg import frameworks
@@ -19,16 +20,17 @@ from distavg.discovery.sections import (
     main_section,
     require_main,
 )
-from distavg.errors import InputError, listing
+from distavg.errors import Advice, InputError, UsageError, listing, spelled
 from distavg.formats import inert
 from distavg.formats.blocks import Stored, Tensor, byte_size
 from distavg.formats.checkpoint import Checkpoint
 from distavg.formats.contents import Contents, Slot
+from distavg.formats.dtypes import SUMMABLE
 from distavg.formats.headers import nesting
-from distavg.options import Options, declared_sections, in_bytes, values
-from distavg.planning import edits, rules, wrappers
-from distavg.planning.matching import Excludes, Matcher, section_for
-from distavg.planning.output_plan import LeftOut, Template, TensorPlan
+from distavg.options import Options, declared_sections, in_bytes, values, weights_by_glob
+from distavg.planning import arithmetic, edits, rules, wrappers
+from distavg.planning.matching import Globs, Matcher, section_for
+from distavg.planning.output_plan import Given, LeftOut, Origin, Template, TensorPlan
 from distavg.planning.pairing import NamedSchema
 from distavg.planning.rules import Rule
 from distavg.report import NO_OPTIMIZER
@@ -38,6 +40,8 @@ class Scope(enum.Enum):
     """What a job wants of the reference, beside what its options say."""
 
     ALL = enum.auto()
+    MEMORY = enum.auto()  # The same, but as objects, and so without side files and metadata.
+    SAMPLE = enum.auto()  # To measure distances, for which an adapter's factors are tensors like any other.
     MAIN_SECTION = enum.auto()  # Without `only`, the main section, as if it had been named.
     PART = enum.auto()  # It is a part of a larger job, whose options may name what these sources lack.
 
@@ -54,14 +58,16 @@ class TemplateBuilder:
     schema: Schema  # The reference's.
     inputs: dict[int, NamedSchema]  # By the number of their schema.
     base: Checkpoint | None
+    given: dict[str, dict[str, Given]]  # By section and name. `schema` and `inputs` need not have these.
     options: Options
     notify: Callable[[str], None]
+    is_base: bool = False  # Whether `reference` is the base, which is copied but for what is given.
     _slots: dict[Tensor, Slot] = field(default_factory=dict)
     _plans: dict[Tensor, TensorPlan] = field(default_factory=dict)
     _tied: dict[Hashable, Slot] = field(default_factory=dict)
 
     def build(self, scope: Scope) -> Template:
-        only, excludes = self._only(scope), Excludes(self.options)
+        only, excludes = self._only(scope), Globs(values(self.options, "exclude"))
         structure, sections = self._match_inputs(only, excludes)
         if scope is not Scope.PART:
             self._refuse_unknown_names(structure, excludes)
@@ -74,7 +80,7 @@ class TemplateBuilder:
         if only is not None:
             for caveat in filter(None, (hook(only, sections[only].values) for hook in frameworks.CAVEATS)):
                 self.notify(caveat)
-        if self.base:
+        if self.base and not self._is_task_arithmetic:
             self._add_base(sections, self.base)
         with nesting(self.reference.path):
             unpack = self.reference.unpack
@@ -93,7 +99,7 @@ class TemplateBuilder:
             slots=self._slots,
             dtype=self.options["dtype"],
             keep_optimizer=keep_optimizer,
-            has_base=self.base is not None,
+            has_base=self.base is not None and not self._is_task_arithmetic,
             max_shard_size=in_bytes(self.options["max_shard_size"]),
         )
         top = {
@@ -107,7 +113,20 @@ class TemplateBuilder:
             left_out=sizes,
             other_entries=others,
             top_tensors=frozenset(name for name in others if inert.as_tensor(top[name])),
+            form_of=self._copied_from,
         )
+
+    @property
+    def _copied_from(self) -> Origin:
+        return "base" if self.is_base else "reference"
+
+    @property
+    def _is_task_arithmetic(self) -> bool:
+        return self.options["method"] == "task-arithmetic"
+
+    @cached_property
+    def _weights_for(self) -> Globs:
+        return Globs([glob for glob, _ in weights_by_glob(self.options)])
 
     @property
     def _own(self) -> NamedSchema:
@@ -124,15 +143,16 @@ class TemplateBuilder:
 
     def _add(self, tensor: Tensor, plan: TensorPlan, is_castable: bool) -> None:
         """Tensors that are stored at one place, in every checkpoint that they come from, share a slot."""
-        tie = (plan.section is None, plan.origin, plan.rule, plan.in_origin, plan.in_inputs)
+        tie = (plan.section is None, plan[2:])
         slot = self._tied.get(tie)
         if slot is None:
-            slot = self._tied[tie] = Slot.like(tensor, is_castable).cast(self.options["dtype"])
+            slot = Slot.like(tensor, is_castable).cast(self.options["dtype"])
+            slot = self._tied[tie] = slot.contiguous() if plan.computed else slot  # It is made row by row.
             self._plans.setdefault(tensor, plan)
         if self._slots.setdefault(tensor, slot) is not slot:
             raise _TieConflict
 
-    def _match_inputs(self, only: str | None, excludes: Excludes) -> tuple[Structure, dict[str, Section]]:
+    def _match_inputs(self, only: str | None, excludes: Globs) -> tuple[Structure, dict[str, Section]]:
         matcher = Matcher(
             reference=self._own,
             is_one_section=only is not None,
@@ -163,9 +183,11 @@ class TemplateBuilder:
         self, section: Section, names_in_inputs: list[dict[str, str | None]], matcher: Matcher
     ) -> None:
         ours = self.schema.sections[section.name]
-        if is_masters(section.name) and self.options["exclude"]:
+        chooses = next((flag for flag in ("exclude", "weights_for") if values(self.options, flag)), None)
+        if is_masters(section.name) and (chooses or self._is_task_arithmetic):
+            flag = spelled(chooses or "base")
             raise InputError(
-                f"--exclude cannot tell which of the master weights in {self.reference.path} are meant, and "
+                f"{flag} cannot tell which of the master weights in {self.reference.path} are meant, and "
                 "training would resume from those. Drop it, or --keep-optimizer."
             )
         rule_of = self._rules(section, ours, matcher.excludes)
@@ -175,7 +197,16 @@ class TemplateBuilder:
             found.append(
                 {} if name_there is None else matcher.tensors(section.name, rule_of, other, name_there)
             )
+        given, overrides = self.given.get(section.name, {}), self._overrides(section)
+        in_base: dict[str, Stored] = {}
+        if self.base and self._is_task_arithmetic:
+            in_base = arithmetic.in_base(
+                section.name, rule_of, self.base, declared_sections(self.options), matcher
+            )
         for name, tensor in section.tensors.items():
+            if name in given and not (self.is_base and matcher.excludes.match(section.name, name)):
+                self._add_given(section, name, given[name], matcher.excludes)
+                continue
             own, rule = tensor.stored, rule_of[name]
             stored = () if rule is Rule.COPY else tuple([tensors.get(name) for tensors in found])
             if rule is Rule.WATCH and any(theirs and theirs.dtype != own.dtype for theirs in stored):
@@ -189,29 +220,57 @@ class TemplateBuilder:
             plan = TensorPlan(
                 full_name(section.name, name),
                 section.name,
-                rule,
-                "inputs" if stored else "reference",
+                rule if stored else Rule.COPY,
+                "inputs" if stored else self._copied_from,
                 own,
                 stored,
+                in_base=in_base.get(name) if stored else None,
+                override=overrides.get(own) if rule is Rule.AVERAGE else None,
             )
             self._add(tensor, plan, is_castable)
 
-    def _rules(self, section: Section, ours: dict[str, Stored], excludes: Excludes) -> dict[str, Rule]:
+    def _add_given(self, section: Section, name: str, given: Given, excludes: Globs) -> None:
+        tensor, is_copied = section.tensors[name], given == Given()
+        excludes.match(section.name, name)  # So that its glob counts as used.
+        plan = TensorPlan(
+            full_name(section.name, name),
+            section.name,
+            Rule.COPY if is_copied else Rule.AVERAGE,
+            "reference" if is_copied else "inputs",
+            tensor.stored,
+            given.in_inputs,
+            given.in_base,
+            given.computed,
+        )
+        # The factors are scaled for an alpha as it is stored.
+        self._add(tensor, plan, is_castable=bool(tensor.stored.shape) or not is_copied)
+
+    def _overrides(self, section: Section) -> dict[Stored, int]:
+        """For the tensors that `--weights-for` matches under any of their names, its last such glob."""
+        found: dict[Stored, int] = {}
+        for name, tensor in section.tensors.items() if self.options["weights_for"] else ():
+            if (number := self._weights_for.last(section.name, name)) is not None:
+                found[tensor.stored] = max(number, found.get(tensor.stored, 0))
+        return found
+
+    def _rules(self, section: Section, ours: dict[str, Stored], excludes: Globs) -> dict[str, Rule]:
         rule_of = {name: rules.rule_for(name, ours) for name in ours} | dict.fromkeys(
             section.packed, Rule.REQUIRE
         )
-        if derived := [name for name in ours if frameworks.is_derived(name, ours)]:
+        if self.inputs and (derived := [name for name in ours if frameworks.is_derived(name, ours)]):
             names = listing(repr(full_name(section.name, name)) for name in derived)
             self.notify(
                 f"The mean of masks or unit vectors would be none, so the reference's are kept: {names}."
             )
         return rule_of | {name: Rule.COPY for name in ours if excludes.match(section.name, name)}
 
-    def _refuse_unknown_names(self, structure: Structure, excludes: Excludes) -> None:
+    def _refuse_unknown_names(self, structure: Structure, excludes: Globs) -> None:
         """A name that names nothing is a typo, and to ignore it would average what was to be kept."""
         path = self.reference.path
         if unused := sorted(excludes.unused):
             raise InputError(f"--exclude {listing(unused)} matches no tensor of {path}.")
+        if unused := sorted(self._weights_for.unused):
+            raise InputError(f"--weights-for {listing(unused)} matches no tensor of {path}.")
         for name in values(self.options, "section"):
             if name not in structure.sections:
                 raise InputError(f"{path} has no tensors under {name!r}, given with --section.")
@@ -227,7 +286,7 @@ class TemplateBuilder:
     def _add_base(self, sections: dict[str, Section], base: Checkpoint) -> None:
         base_sections = find_structure(base, declared_sections(self.options)).sections
         main = sections.get(main_section(sections) or "")
-        trainable, before = set(main.tensors) if main else set(), len(self._plans)
+        trainable, before = set(main.tensors) if main else set(), set(self._plans)
         for section in sections.values():
             whole = base_sections.get(section.name) or base_sections[require_main(base_sections, base.path)]
             if not (
@@ -245,8 +304,15 @@ class TemplateBuilder:
                         full_name(section.name, name), section.name, Rule.COPY, "base", tensor.stored
                     )
                     self._add(tensor, plan, is_castable)
-        if len(self._plans) == before:
-            self.notify(f"--base adds nothing: no tensor of {base.path} is missing from the inputs' model.")
+        added = (self._plans[tensor] for tensor in self._plans.keys() - before)
+        if not any(plan.in_origin.dtype in SUMMABLE and not rules.is_optional(plan.name) for plan in added):
+            method, like = Advice.use(method="task-arithmetic"), Advice.use(base=None, like=base.path)
+            raise UsageError(
+                f"--base would add nothing: the inputs have every weight of {base.path}. To add their "
+                f"differences from it, pass {method} with --weights. To write the mean in its form, pass "
+                f"{Advice.use(like=base.path)} instead.",
+                advice=[like],
+            )
 
     def _add_envelope(self, tree: Any, structure: Structure) -> None:
         """A tensor there that is tied to one of a section follows it, unless that one is cast."""
@@ -255,7 +321,9 @@ class TemplateBuilder:
             return
         self.reference.locate(tensor for _, tensor in others)
         in_sections = {
-            plan.in_origin: self._slots[first] for first, plan in self._plans.items() if plan.origin != "base"
+            plan.in_origin: self._slots[first]
+            for first, plan in self._plans.items()
+            if self.is_base or plan.origin != "base"
         }
         # A module's tensor that is neither a parameter nor a buffer is no part of its state.
         modules = [name for name, section in structure.sections.items() if is_module(section.container)]
@@ -266,14 +334,14 @@ class TemplateBuilder:
                 self._slots[tensor] = slot
                 continue
             name = inert.dotted(path)
-            self._add(tensor, TensorPlan.copied(name, tensor), is_castable=False)
+            self._add(tensor, TensorPlan.copied(name, tensor, self._copied_from), is_castable=False)
             is_optimizers = any(
                 path[: len(optimizer.path)] == optimizer.path for optimizer in structure.optimizers
             )
             is_attribute = any(name.startswith(f"{module}.") or not module for module in modules)
             if rules.may_be_weight(path, tensor.stored) and not (is_optimizers or is_attribute):
                 unaveraged.append(repr(name))
-        if unaveraged:
+        if unaveraged and not self.is_base:
             self.notify(
                 f"Copied from the reference, not averaged: {listing(unaveraged)}. "
                 "--section PATH averages one."

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from distavg.options import Options
 from distavg.report import PassedOver
+from distavg.selection.methods import sums_to_one
 from distavg.storage import File
 
 
@@ -23,8 +24,14 @@ class Choice:
 
     path: str | None  # As the user gave it.
     options: Options
-    coefficients: dict[int, float]  # By source, oldest first, none of them 0.
+    coefficients: dict[int, float]  # By source, oldest first. One is 0 only if an override has another.
     reference: int
+    overrides: list[dict[int, float]] = field(default_factory=list)  # For each glob of `--weights-for`.
+
+    @property
+    def keeps_equal(self) -> bool:
+        """Whether what is the same in all sources stays so. A fit's coefficients sum to nearly 1."""
+        return sums_to_one(self.coefficients.values()) or self.options["method"] == "posthoc-ema"
 
 
 @dataclass
@@ -49,16 +56,18 @@ class Selection:
         self.like = like
         self.protected.append(like)
 
-    def slices(self, ranks: int) -> list[list[int]]:
-        """Each rank's sources: disjoint, and as even as can be.
-
-        Rank 0 writes, so it gets each source whose bytes may go out as they are: the references, or
-        for an output that is not made from its own, its last source (see `Row.verbatim_source`).
-        """
+    def verbatim_sources(self) -> set[int]:
+        """Those whose bytes may go out as they are: the references, or the last source of a sum without."""
         kept = {choice.reference for choice in self.choices}
-        kept |= {
-            max(choice.coefficients) for choice in self.choices if choice.reference not in choice.coefficients
-        }
+        for choice in self.choices:
+            for row in (choice.coefficients, *choice.overrides):
+                if not row.get(choice.reference):
+                    kept.add(max(filter(row.get, row), default=choice.reference))
+        return kept
+
+    def slices(self, ranks: int) -> list[list[int]]:
+        """Each rank's sources: disjoint, and as even as can be. Rank 0 writes, and has the verbatim ones."""
+        kept = self.verbatim_sources()
         slices = [sorted(kept), *([] for _ in range(ranks - 1))]
         for source in range(len(self.sources)):
             if source not in kept and source != self.base:

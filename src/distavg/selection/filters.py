@@ -4,6 +4,7 @@ import operator
 from collections.abc import Callable
 from typing import Literal
 
+from distavg.discovery.alike import grouped
 from distavg.discovery.candidates import Candidate
 from distavg.errors import Advice, InputError, NoInputsError, counted
 from distavg.options import Options, values
@@ -20,14 +21,18 @@ def narrow(candidates: list[Candidate], options: Options, notify: Notify) -> lis
     candidates = _within(candidates, "max", "step", options["max_step"])
     candidates = _within(candidates, "min", "epoch", options["min_epoch"])
     candidates = _within(candidates, "max", "epoch", options["max_epoch"])
+    moments = [[candidate] for candidate in candidates]
+    if options["method"] == "posthoc-ema":  # The snapshots of one step count as one.
+        moments = list(grouped(candidates, lambda candidate: candidate.info.step).values())
     for name in ("every", "last"):
         if options[name]:
-            order.require_known(candidates, options, f"--{name}")
+            order.require_known([moment[0] for moment in moments], options, f"--{name}")
     if every := options["every"]:
-        candidates = candidates[(len(candidates) - 1) % every :: every]  # Counted back from the newest.
+        moments = moments[(len(moments) - 1) % every :: every]  # Counted back from the newest.
     for count in map(int, values(options, "last")):
-        _check_enough(len(candidates), count, "--last", options, notify)
-        candidates = candidates[-count:]
+        _check_enough(len(moments), count, "--last", options, notify)
+        moments = moments[-count:]
+    candidates = [candidate for moment in moments for candidate in moment]
     for count in map(int, values(options, "best")):
         ranked = ranking.best_first(candidates, options, notify)
         _check_enough(len(ranked), count, "--best", options, notify)

@@ -6,9 +6,9 @@ from dataclasses import dataclass
 from itertools import pairwise
 
 from distavg.discovery.candidates import Candidate
-from distavg.errors import Advice, InputError, UsageError
+from distavg.errors import Advice, InputError, UsageError, counted
 from distavg.options import Options, values
-from distavg.selection import order
+from distavg.selection import order, posthoc
 
 CURVES: dict[str, Callable[[float], float]] = {
     "linear": lambda x: 1 - x,
@@ -16,11 +16,12 @@ CURVES: dict[str, Callable[[float], float]] = {
     "cosine": lambda x: (1 + math.cos(math.pi * x)) / 2,
 }
 _DOMINANT = 0.5
+_FOR_ANY_ORDER = ("mean", "task-arithmetic", "posthoc-ema")
 
 
 @dataclass(frozen=True)
 class Series:
-    """What a method is given: at least two checkpoints, and the options of one output."""
+    """What a method is given: the checkpoints, and the options of one output."""
 
     checkpoints: list[Candidate]
     options: Options
@@ -67,12 +68,19 @@ def method(function: Method) -> Method:
 def coefficients_for(chosen: list[Candidate], options: Options, notify: Callable[[str], None]) -> list[float]:
     """Those that the user gave, or else the method's."""
     if weights := [candidate.weight for candidate in chosen if candidate.weight is not None]:
-        if not all(abs(weight) < 1e30 for weight in weights):
-            raise UsageError("A coefficient is too large for a float32 sum.")
-        return weights if options["no_normalize"] else normalized(weights)
-    if options["method"] != "mean":
-        order.require_known(chosen, options, f"--method {options['method']}")
+        return as_given(weights, options)
+    if options["method"] in _FOR_ANY_ORDER:
+        return METHODS[options["method"]](Series(chosen, options, notify))
+    order.require_known(chosen, options, f"--method {options['method']}")
     return [1.0] if len(chosen) == 1 else METHODS[options["method"]](Series(chosen, options, notify))
+
+
+def as_given(weights: list[float], options: Options) -> list[float]:
+    if not all(abs(weight) < 1e30 for weight in weights):
+        raise UsageError("A coefficient is too large for a float32 sum.")
+    return (
+        weights if options["no_normalize"] or options["method"] == "task-arithmetic" else normalized(weights)
+    )
 
 
 def normalized(weights: Sequence[float]) -> list[float]:
@@ -129,8 +137,42 @@ def wsm(series: Series) -> list[float]:
 @method
 def power_ema(series: Series) -> list[float]:
     """The profile t^g of Karras et al. (arXiv 2312.02696), integrated between the snapshots."""
-    steps, power = series.steps("power-ema"), _power_exponent(series.number("sigma_rel")) + 1
+    steps, power = series.steps("power-ema"), posthoc.gamma_of(series.number("sigma_rel")) + 1
     return [b - a for a, b in pairwise([0.0, *((step / steps[-1]) ** power for step in steps)])]
+
+
+@method
+def posthoc_ema(series: Series) -> list[float]:
+    """The fit of stored EMAs to the one that is wanted at the newest step."""
+    gammas = [posthoc.gamma_of(float(width)) for width in values(series.options, "snapshot_sigma_rel")]
+    profiles = {}
+    for snapshot in series.checkpoints:
+        if (snapshot.profile or 0) >= len(gammas):
+            raise UsageError(
+                f"{snapshot.file.path} is of profile {snapshot.profile}, counted from 0, and "
+                f"--snapshot-sigma-rel gives {counted(len(gammas), 'width')}. Give each profile's."
+            )
+        if snapshot.info.step:  # At step 0 there is nothing to average yet.
+            profiles[snapshot] = posthoc.Profile(snapshot.info.step, gammas[snapshot.profile or 0])
+    if len(set(profiles.values())) < len(profiles) or not profiles:
+        raise InputError(
+            "--method posthoc-ema needs snapshots after step 0, of one run, and of different widths."
+        )
+    width, step = series.number("sigma_rel"), max(profiles.values()).step
+    coefficients, residual = posthoc.fit(
+        list(profiles.values()), posthoc.Profile(step, posthoc.gamma_of(width))
+    )
+    series.notify(
+        f"The fit to --sigma-rel {width:g} at step {step} has a relative residual of {100 * residual:.3g}%."
+    )
+    fitted = dict(zip(profiles, coefficients, strict=True))
+    return [fitted.get(snapshot, 0.0) for snapshot in series.checkpoints]
+
+
+@method
+def task_arithmetic(series: Series) -> list[float]:
+    """It has only the coefficients that are given. What they leave of 1 is the base's."""
+    raise UsageError("--method task-arithmetic needs --weights: one for each input, or one for all.")
 
 
 def _unrolled(decays: Sequence[float]) -> list[float]:
@@ -147,12 +189,3 @@ def _noting_dominance(coefficients: list[float], series: Series, advice: str) ->
         decay = series.number("decay")
         series.notify(f"With --decay {decay:g}, the oldest checkpoint keeps {coefficients[0]:.1%}. {advice}")
     return coefficients
-
-
-def _power_exponent(sigma_rel: float) -> float:
-    """Solve sigma_rel^2 = (g + 1) / ((g + 2)^2 (g + 3)), which falls as g grows, by bisection."""
-    low, high = 0.0, 1 / sigma_rel
-    for _ in range(200):
-        g = (low + high) / 2
-        low, high = (g, high) if (g + 1) / (g + 3) > (sigma_rel * (g + 2)) ** 2 else (low, g)
-    return low

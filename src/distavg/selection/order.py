@@ -114,7 +114,8 @@ def require_known(candidates: list[Candidate], options: Options, needed_by: str)
 def repeated_steps(chosen: list[Candidate]) -> list[str]:
     """A notice, if files of one folder are several series. A shell's `*` gives them as if they were meant."""
     groups = grouped(
-        (c for c in chosen if c.moment and c.weight is None), lambda c: (c.run, c.moment)
+        (c for c in chosen if c.moment and c.weight is None and c.profile is None),
+        lambda c: (c.run, c.moment),
     ).values()
     repeated = [group for group in groups if len(group) > 1]
     if len(repeated) < 2:

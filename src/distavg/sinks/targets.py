@@ -43,7 +43,7 @@ def lay_out(output: OutputPlan, may_replace: bool = False, at_once: int = 1) -> 
     return FileTarget(
         path,
         FileSink(layout, draft),
-        registry.output_format(path, output.contents).has_envelope,
+        registry.output_format(path, output.contents.form).has_envelope,
         notices=layout.notices,
         members=layout.members,
         layout=layout,
@@ -59,7 +59,7 @@ def refuse_to_compare(targets: Sequence[Target]) -> None:
 
 
 def _path(output: OutputPlan) -> str:
-    given = output.choice.path or "averaged" + registry.default_suffix(output.contents)
+    given = output.choice.path or "averaged" + registry.default_suffix(output.contents.form)
     return given.rstrip("/") or given
 
 

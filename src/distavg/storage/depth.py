@@ -1,8 +1,10 @@
 """Keep many requests in flight where the storage keeps us waiting, and spend no thread where it does not."""
 
+import os
 import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from functools import cache
 from typing import TypeVar
 
 from distavg.storage import paths
@@ -11,8 +13,16 @@ T = TypeVar("T")
 R = TypeVar("R")
 
 IN_FLIGHT = 32  # Of 2 MiB each, they fill a link of 10 GB/s that takes 5 ms a request.
-REQUESTS = ThreadPoolExecutor(IN_FLIGHT, thread_name_prefix="distavg-request")
 _NOTICEABLE_SECONDS = 0.002
+
+
+@cache
+def requests() -> ThreadPoolExecutor:
+    """The threads in which reads wait."""
+    return ThreadPoolExecutor(IN_FLIGHT, thread_name_prefix="distavg-request")
+
+
+os.register_at_fork(after_in_child=requests.cache_clear)  # A child has none of them.
 
 
 def each(function: Callable[[T], R], items: Sequence[T], where: str = "") -> list[R]:

@@ -130,7 +130,7 @@ class _DeepReader(_Reader):
         self._is_direct = is_direct
 
     def begin(self, start: int, size: int, buffers: Sequence[memoryview]) -> Callable[[], None]:
-        return depth.REQUESTS.submit(self._fill, start, size, buffers).result
+        return depth.requests().submit(self._fill, start, size, buffers).result
 
     def _preadv(self, buffers: Sequence[memoryview], start: int) -> int:
         if self._is_direct:

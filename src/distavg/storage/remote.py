@@ -57,7 +57,7 @@ def stat(url: str) -> File:
 
 def _listed(urls: list[str], infos: list[dict[str, Any]]) -> list[File]:
     if urls and paths.is_http(urls[0]):  # An index page gives names alone.
-        return list(depth.REQUESTS.map(stat, urls))
+        return list(depth.requests().map(stat, urls))
     return [_file(url, info) for url, info in zip(urls, infos, strict=True)]
 
 
@@ -189,7 +189,7 @@ class _Reader:
         return data
 
     def begin(self, start: int, size: int, buffers: Sequence[memoryview]) -> Callable[[], None]:
-        request = depth.REQUESTS.submit(self.read, start, size)
+        request = depth.requests().submit(self.read, start, size)
 
         def scatter() -> None:
             data = memoryview(request.result())

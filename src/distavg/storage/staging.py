@@ -182,15 +182,15 @@ def _claim_staging(target: str) -> tuple[str, int]:
         staging = tempfile.mkdtemp(prefix=prefix, dir=folder)
         with contextlib.suppress(FileNotFoundError):
             lock = os.open(os.path.join(staging, "lock"), os.O_RDWR | os.O_CREAT)
-            if _try_lock(lock) and os.path.isdir(staging):
+            if try_lock(lock) and os.path.isdir(staging):
                 return staging, lock
             os.close(lock)
 
 
-def _try_lock(descriptor: int) -> bool:
+def try_lock(descriptor: int, kind: int = fcntl.LOCK_EX) -> bool:
     """False if another run holds the lock. A filesystem without locks cannot object."""
     try:
-        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        fcntl.flock(descriptor, kind | fcntl.LOCK_NB)
     except OSError as error:
         return not isinstance(error, BlockingIOError)
     return True
@@ -198,7 +198,7 @@ def _try_lock(descriptor: int) -> bool:
 
 def _remove_if_abandoned(staging: str, target: str) -> None:
     with contextlib.suppress(OSError), open(os.path.join(staging, "lock"), "ab") as lock:
-        if _try_lock(lock.fileno()):
+        if try_lock(lock.fileno()):
             _restore_old(staging, target)
             # Renamed first: were its run alive after all, it fails rather than publish what is left.
             os.rename(staging, staging + "~")

@@ -75,7 +75,7 @@ def read_weights(inputs: Inputs, only: str | None = None) -> tuple[dict[str, Any
     return _to_memory(inputs, {"only": only}, Scope.MAIN_SECTION)
 
 
-def _to_memory(inputs: Inputs, options: Options, scope: Scope = Scope.ALL) -> tuple[Any, list[str]]:
+def _to_memory(inputs: Inputs, options: Options, scope: Scope = Scope.MEMORY) -> tuple[Any, list[str]]:
     with start(_for_memory(options)) as run:
         plan = run.plan_alone(run.find_and_select(inputs, None), scope)
         sink = CheckpointSink(plan.outputs[0].contents)

@@ -18,6 +18,7 @@ from distavg.options import Inputs, Options, resolve
 from distavg.planning import differences, record
 from distavg.planning.differences import shapes_of
 from distavg.planning.tasks import make_tasks
+from distavg.planning.template import Scope
 from distavg.report import PassedOver
 from distavg.run import Run
 from distavg.selection import order
@@ -186,7 +187,7 @@ def _measure_distances(
     selection = Selection([Source(candidate.file) for candidate in candidates], [choice])
     run = Run.for_headers(options, catalog)
     try:
-        plan = run.plan_alone(selection)
+        plan = run.plan_alone(selection, Scope.SAMPLE)
         contents = plan.outputs[0].contents
         tensors = (
             inert.as_tensor(value) for values in contents.sections.values() for value in values.values()
@@ -196,7 +197,11 @@ def _measure_distances(
         sampler = sample.Sampler(task_list.tasks)
         sampler.read_alone(run.readers(selection, task_list, plan.extents))
     except InputError as error:
-        return [f"These cannot be averaged: {error}"]
+        try:  # Adapters need not have the same tensors.
+            run.plan_alone(selection, reads_weights=False)
+        except InputError:
+            return [f"These cannot be averaged: {error}"]
+        return []
     distances = sample.distances(sampler.samples, choice.reference)
     for number, distance in distances.items():
         rows[candidates[number]].distance = distance

@@ -81,11 +81,18 @@ class MembersForm(Form):
     left_out: dict[str, str] = field(default_factory=dict)  # With the reason.
     skipped: dict[str, str] = field(default_factory=dict)  # The same, for what nobody would miss.
     configs: dict[str, Any] = field(default_factory=dict)  # Those side files, parsed.
+    rewritten: dict[str, Any] = field(default_factory=dict)  # Those of them that planning has changed.
     needs_every_member: bool = False  # Whether its loader refuses it without, optimizers included.
 
     def component_of(self, section: str) -> Component:
         names = [name for name in self.components if name in ("", section) or section.startswith(name + ".")]
         return self.components[max(names, key=len)]
+
+    def file_of(self, section: str) -> tuple[str, Form]:
+        return next(iter(self.component_of(section).files.items()), ("", self))
+
+    def rewrite_config(self, name: str, config: Any) -> None:
+        self.rewritten[name] = config
 
     def of_section(self, section: str) -> Form:
         """A Hugging Face model takes its config along. Any other is one file."""

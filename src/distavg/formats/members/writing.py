@@ -85,9 +85,9 @@ def _belonging_to(root: str, files: dict[str, File], form: MembersForm) -> dict[
 
 def _side_file(name: str, file: File, form: MembersForm, dtype: str | None) -> FileLayout:
     config = form.configs.get(name)
-    if dtype and config != (cast := _with_dtype(config, dtype)):
-        return [json.dumps(cast, indent=2).encode() + b"\n"]
-    return [file]
+    wanted = form.rewritten.get(name, config)
+    wanted = _with_dtype(wanted, dtype) if dtype else wanted
+    return [file] if wanted is config or wanted == config else [json.dumps(wanted, indent=2).encode() + b"\n"]
 
 
 def _with_dtype(config: Any, dtype: str) -> Any:

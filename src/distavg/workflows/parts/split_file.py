@@ -3,6 +3,7 @@
 import abc
 import contextlib
 import json
+import os
 import re
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
@@ -17,13 +18,14 @@ from distavg.planning.output_plan import RunPlan
 from distavg.report import Plan, Report
 from distavg.run import Job, Progress
 from distavg.selection.choices import Choice, Selection, Source
+from distavg.sinks.base import Target
 from distavg.sinks.files import write_file
 from distavg.sinks.targets import FileTarget
 from distavg.storage import File, paths, staging
 
 _PLAN = "plan.json"
 _OURS = re.compile(r"plan\.json|part-\d+\.(pt|json)")
-_DRAFT = re.compile(r"\.draft-[0-9a-f]+-\d+")  # Hidden, so that no search takes it for a checkpoint.
+_DRAFT = re.compile(r"\.draft-[0-9a-f]+-\w+")  # Hidden, so that no search takes it for a checkpoint.
 _UNSIGNED = ("digest", "run", "report")  # What bears on no part.
 
 
@@ -101,6 +103,16 @@ class SplitFile(abc.ABC):
         write_file(paths.join(self.folder, _PLAN), json.dumps(self.fields, indent=1).encode())
         return is_new
 
+    def keep_private(self, targets: Sequence[Target]) -> None:
+        """An output that is replaced may be private, and the parts hold its weights."""
+        if not paths.is_url(self.folder) and any(storage.look(target.path) for target in targets):
+            with contextlib.suppress(OSError):
+                os.chmod(self.folder, 0o700)
+
+    def is_current(self) -> bool:
+        """Whether it has neither been merged nor replaced meanwhile."""
+        return bool((self.read(_PLAN) or {}).get("digest") == self.fields["digest"])
+
     def remove(self) -> None:
         self._remove_drafts()
         for path in (*self._files(), self.folder):
@@ -116,7 +128,7 @@ class SplitFile(abc.ABC):
         names = storage.children(self.folder) if storage.look(self.folder) else {}
         return [paths.join(self.folder, name) for name in sorted(filter(pattern.fullmatch, names))]
 
-    def draft_path(self, output: int) -> str:
+    def draft_path(self, output: int | str) -> str:
         """It is this plan's alone, so that a part of an earlier one, still running, cannot write to it."""
         return paths.join(self.folder, f".draft-{self.fields['digest'][:16]}-{output}")
 

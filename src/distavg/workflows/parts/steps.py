@@ -61,6 +61,7 @@ def split(inputs: Sequence[str], output: PathLike | None, parts: int, given: Opt
         return Split(planned.folder, 0, None, summary)
     guard.check_apart(planned.folder, selection.protected)
     replaces_another = planned.save()
+    planned.keep_private(targets)
     planned.prepare(targets)
     pending = [index for index in planned.parts if not planned.has_part(index)]
     if replaces_another:

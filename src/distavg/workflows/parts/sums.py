@@ -39,12 +39,16 @@ class SumsPlan(SplitFile):
             raise _cannot("a sweep")
         if min(choice.coefficients.values()) < 0:  # A part's share could be 0.
             raise _cannot("negative coefficients")
+        if choice.options["method"] == "task-arithmetic" or choice.overrides:
+            raise _cannot("--weights-for" if choice.overrides else "task arithmetic")
         if choice.options["missing"] == "average":  # A part's share would differ from tensor to tensor.
             raise _cannot("--missing average")
 
     @classmethod
     def describe(cls, fields: dict[str, Any], plan: RunPlan, job: Job, parts: int) -> dict[str, Any]:
         (output,) = plan.outputs
+        if output.template.adapter not in (None, {"update": "factors"}):
+            raise _cannot("the updates of LoRAs")
         coefficients = output.choice.coefficients
         return fields | {
             "record": output.record,
@@ -103,7 +107,7 @@ class SumsPlan(SplitFile):
 
     def run_part(self, index: int, progress: Progress | None) -> Report:
         # The merge does the rest. Only the real reference may have what --exclude and --section name.
-        options = self.options(base=None, dtype=None, like=None)
+        options = self.options(base=None, dtype=None, like=None, factors=True)
         path, share = self._part_path(index), self._share(index)
         coefficients = {k: source["coefficient"] / share for k, source in enumerate(self._sources_of(index))}
         sources = storage.each(self.unchanged_source, self.fields["slices"][index])
@@ -155,7 +159,7 @@ class SumsPlan(SplitFile):
 
     def _sum_parts(self, force: bool, progress: Progress | None) -> Report:
         fields = self.fields
-        options = self.options(section=fields["sections"], force=force)
+        options = self.options(section=fields["sections"], force=force, factors=True)
         parts = [Source(storage.stat(self._part_path(index))) for index in self.parts]
         shares = {index: self._share(index) for index in self.parts}
         selection = self.selection(
