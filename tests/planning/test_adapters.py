@@ -136,6 +136,19 @@ def test_a_lower_rank_is_as_close_as_a_truncated_svd(rank):
     assert f"relative error of {100 * (lost / total).sqrt():.3g}%" in notices(report)
 
 
+def test_a_lower_rank_of_checkpoints_that_are_nearly_or_partly_equal():
+    start = kohya(3, 1)
+    for noise, weights in ((1e-4, None), (0, [0.5, 0.25, 0.25]), (1e-2, [1, -1, 0.001])):
+        states = [
+            {k: v + noise * torch.randn_like(v) * bool(v.ndim) for k, v in start.items()} for _ in range(3)
+        ]
+        states[2] = {k: -v if v.ndim else v for k, v in states[2].items()}
+        result = averaged(files(states), rank=8, weights=weights, no_normalize=bool(weights))
+        exact = weighted(states, weights)
+        best = {name: truncated(update.flatten(1), 8).view_as(update) for name, update in exact.items()}
+        torch.testing.assert_close(updates(result), best, rtol=0, atol=1e-6)
+
+
 class Adapted(nn.Module):
     def __init__(self):
         super().__init__()

@@ -20,6 +20,7 @@ from distavg.planning.updates import Computed, Scale, Update
 
 Readers = Callable[[int], SourceReader]
 _LAYERS_KEPT = 3
+_NOISE = 1e-9  # A singular value that is so much smaller than the factors is rounding.
 
 
 class Pair(NamedTuple):
@@ -169,11 +170,23 @@ def _reduced(stack: Pair, update: Update, count: int) -> Pair:
             return Pair(up.reshape(rows, count, -1).sum(1), downs[0])
     if rank >= min(rows, columns):
         return Pair(up @ down, np.eye(columns)) if columns <= rows else Pair(np.eye(rows), up @ down)
-    # With up = Q₁R₁ and downᵀ = Q₂R₂, the SVD of the small R₁R₂ᵀ gives that of the product.
-    (left, left_core), (right, right_core) = np.linalg.qr(up), np.linalg.qr(down.T)
-    u, values, vt = np.linalg.svd(left_core @ right_core.T, full_matrices=False)
-    roots = np.sqrt(values[:rank])
-    return Pair(left @ (u[:, :rank] * roots), (roots[:, None] * vt[:rank]) @ right.T)
+    left, right = _root(up), _root(down.T)
+    u, values, vt = np.linalg.svd(left @ right.T, full_matrices=False)
+    is_signal = values[:rank] > _NOISE * np.linalg.norm(left) * np.linalg.norm(right)
+    inverse_roots = np.where(is_signal, values[:rank], np.inf) ** -0.5
+    return Pair(up @ (right.T @ vt[:rank].T * inverse_roots), (u[:, :rank] * inverse_roots).T @ left @ down)
+
+
+def _root(factor: Any) -> Any:
+    """A small R with factor = QR, for some Q with orthonormal columns, which is never formed.
+
+    The product of two factors has the singular values of R₁R₂ᵀ. In float64, the Gram matrix gives them to
+    more digits than float32 has, and several times as fast as a QR decomposition does.
+    """
+    if len(factor) <= factor.shape[1]:
+        return factor
+    values, vectors = np.linalg.eigh(factor.T @ factor)
+    return np.sqrt(values.clip(0))[:, None] * vectors.T
 
 
 def relative_error(
@@ -184,9 +197,7 @@ def relative_error(
     for update in updates:
         if weights := {source: value for source, value in coefficients.items() if source in update.factors}:
             up, down = _stacked(update, weights, list(weights), reader, "float64")
-            left, right = (np.asarray(np.linalg.qr(factor, mode="r")) for factor in (up, down.T))
-            core = left @ right.T
-            squares = np.linalg.svd(core, compute_uv=False) ** 2
+            squares = np.linalg.svd(_root(up) @ _root(down.T).T, compute_uv=False) ** 2
             total += squares.sum()
             lost += 0 if update.rank is None else squares[update.rank :].sum()
         tick()
