@@ -151,6 +151,7 @@ class Run:
             cleanup.callback(comm.meter.cancel)
             for sink in sinks:
                 cleanup.callback(sink.abort)
+            # The storage's answers take time that the import can use.
             opened = [in_thread(partial(sink.open, comm.meter.advance)) for sink in sinks]
             from distavg.engine.stream import stream  # With it comes NumPy, which a dry run can do without.
 

@@ -361,6 +361,13 @@ def test_sweeps_ranks_and_parts(ranks, save_run, options):
         parts.split(["run"], "sums.safetensors", 2, {})
 
 
+def test_a_sweep_that_takes_one_adapter_alone_too(save_run):
+    states = [kohya(2, 1), kohya(3, 1)]
+    distavg.average(save_run(states), "{last}.pt", last="1,2")
+    torch.testing.assert_close(load("1.pt"), states[1], rtol=0, atol=0)
+    assert_close(updates(load("2.pt")), weighted(states))
+
+
 def peft_folder(name, state, **config):
     save(
         {f"base_model.model.{key}": value for key, value in state.items()},

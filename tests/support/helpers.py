@@ -246,6 +246,14 @@ def example_files(repository):
         Path(save({"w": t(k)}, f"exp/{k}.pt")).with_suffix(".yaml").write_text(
             f"epoch: {k}\ncv_loss: {1 / k}\n"
         )
+    for name in ("lora-a", "lora-b"):
+        factors = {"lora_A": torch.randn(2, 6), "lora_B": torch.randn(5, 2)}
+        state = {f"base_model.model.layer.{side}.weight": factor for side, factor in factors.items()}
+        save(state, f"{name}/adapter_model.safetensors")
+        write(f"{name}/adapter_config.json", '{"peft_type": "LORA", "r": 2, "lora_alpha": 4}')
+    save({"layer.weight": torch.randn(5, 6)}, "pretrained/model.safetensors")
+    for name in ("0.10", "0.20", "1.10", "1.20"):
+        save({"w": torch.randn(3)}, f"emas/{name}.pt")
     write("base-model/config.json", '{"model_type": "net"}')
     Path("paths.txt").write_text("run/step_100.pt\nrun/step_200.pt\n")
     Path("jobs.txt").write_text("run/ --last 2 -o job.pt\n")

@@ -4,16 +4,14 @@ import re
 from collections.abc import Collection
 from typing import NamedTuple
 
-_FACTOR = re.compile(
+# The patterns are compiled when a name first asks for it.
+_FACTOR = (
     r"(?:(?P<module>.*)[._])?lora(?P<kind>_embedding|_linear_layer)?[._](?P<side>[ABab]|down|up)"
     r"(?:\.(?!weight$|bias$)(?P<adapter>[^.]+))?(?P<leaf>\.weight|\.bias)?"
 )
 _UP = {"A": "B", "a": "b", "down": "up"}
 # Tensors of the kinds whose update is not one product: LoHa, LoKr, DoRA, Tucker cores, AdaLoRA, OFT, VeRA.
-_OTHER_KIND = re.compile(
-    r"(?:^|\.)(?:hada_[wt]\d|lokr_[wt]\d|dora_scale|lora_(?:mid|E|magnitude_vector)\b|b?oft_(?:blocks|[Rrs])\b|vera_lambda)",
-    re.MULTILINE,
-)
+_OTHER_KIND = r"(?:^|\.)(?:hada_[wt]\d|lokr_[wt]\d|dora_scale|lora_(?:mid|E|magnitude_vector)\b|b?oft_(?:blocks|[Rrs])\b|vera_lambda)"
 _HINTS = ("lora", "hada_", "lokr_", "oft_", "vera_", ".alpha")
 
 
@@ -27,7 +25,7 @@ class FactorName(NamedTuple):
 
 
 def parse(name: str) -> FactorName | None:
-    if "lora" not in name or not (match := _FACTOR.fullmatch(name)):
+    if "lora" not in name or not (match := re.fullmatch(_FACTOR, name)):
         return None
     side, is_embedding = match["side"], match["kind"] == "_embedding"
     has_leaf = bool(match["leaf"]) or is_embedding
@@ -48,7 +46,7 @@ def has_unit_scale(convention: str) -> bool:
 
 def of_another_kind(names: Collection[str]) -> str | None:
     """A tensor that shows an adapter which is no LoRA."""
-    if name := next(filter(_OTHER_KIND.search, names), None):
+    if name := next(filter(re.compile(_OTHER_KIND).search, names), None):
         return name
     # LyCORIS gives each layer of any kind an alpha, and saves nothing but such layers.
     layers = {name.removesuffix(".alpha") for name in names if name.endswith(".alpha")}

@@ -5,14 +5,11 @@ from dataclasses import replace
 
 from distavg.discovery.catalog import Catalog, Schema
 from distavg.discovery.sections import find_structure, main_section
-from distavg.errors import UsageError
 from distavg.formats.checkpoint import Checkpoint, Extents
 from distavg.options import declared_sections
 from distavg.planning import configs, like, record, tokenizers
 from distavg.planning.adapters import choosing
 from distavg.planning.adapters.choosing import Inputs
-from distavg.planning.adapters.combining import Combination
-from distavg.planning.adapters.merging import Merge
 from distavg.planning.headers import SourceInfo
 from distavg.planning.matching import section_for
 from distavg.planning.output_plan import Given, OutputPlan, RunPlan, Template
@@ -63,35 +60,35 @@ class Planner:
         return RunPlan(selection, outputs, self._schema_of, self._extents, self._notices)
 
     def _template_for(self, choice: Choice) -> Template:
-        """Outputs share one as far as they can, and it is checked against the inputs of all those."""
-        options, selection, inputs = self._options, self._selection, self._inputs(choice.reference, [choice])
-        header, by_factors = self._headers[choice.reference], options["factors"] or options["keep_optimizer"]
-        if list(choice.coefficients.values()) == [1] and not (options["base"] or options["rank"]):
-            by_factors = True  # It is only copied, which any kind can be.
-        adapters = [] if self._scope is Scope.SAMPLE else choosing.sections_of(header, self._only(inputs))
-        choosing.check_options(options, bool(adapters), inputs.paths[choice.reference])
-        if header.adapters and self._scope is not Scope.SAMPLE and (by_factors or not adapters):
-            choosing.check_factors(inputs, adapters, choice, self._notices.append)
-        if adapters and selection.base is not None:
-            if (
-                section := choosing.to_merge(inputs, adapters, self._headers[selection.base].schema)
-            ) is not None:
-                if selection.base not in self._templates:
-                    everything = self._inputs(choice.reference, selection.choices)
-                    self._templates[selection.base] = self._merged(everything, section, selection.base)
-                return self._templates[selection.base]
-            if options["method"] == "task-arithmetic":
-                raise UsageError("Task arithmetic needs a --base without adapters, to merge these into.")
-        if adapters and not by_factors:
-            return self._combined(inputs, adapters, choice)
-        if choice.reference not in self._templates:
-            alike = [other for other in selection.choices if other.reference == choice.reference]
-            inputs = self._inputs(choice.reference, alike)
-            template = self._build(inputs, self._take(choice.reference), {}, {})
-            self._templates[choice.reference] = replace(
-                template, adapter={"update": "factors"} if adapters else None
+        options, base, inputs = self._options, self._selection.base, self._inputs(choice.reference, [choice])
+        header = self._headers[choice.reference]
+        if self._scope is Scope.SAMPLE:
+            return self._plain(choice.reference)
+        sections = choosing.sections_of(header, self._only(inputs))
+        choosing.check_options(options, bool(sections), self._path(choice.reference))
+        by_factors = options["factors"] or options["keep_optimizer"] or not sections
+        if by_factors and header.adapters:
+            choosing.check_factors(inputs, sections, choice, self._notices.append)
+        if not sections:
+            return self._plain(choice.reference)
+        if base is not None:
+            section = choosing.to_merge(inputs, sections, self._headers[base].schema, options)
+            if section is not None:
+                return self._templates.get(base) or self._merged(choice.reference, section, base)
+        if by_factors:
+            return replace(self._plain(choice.reference), adapter={"update": "factors"})
+        if list(choice.coefficients.values()) == [1] and not options["rank"]:  # Any kind can be copied.
+            return self._build(inputs, self._take(choice.reference), {}, {})
+        return self._combined(inputs, sections, choice)
+
+    def _plain(self, reference: int) -> Template:
+        """The outputs that have one reference share it, so it is checked against the inputs of all those."""
+        if reference not in self._templates:
+            choices = [choice for choice in self._selection.choices if choice.reference == reference]
+            self._templates[reference] = self._build(
+                self._inputs(reference, choices), self._take(reference), {}, {}
             )
-        return self._templates[choice.reference]
+        return self._templates[reference]
 
     def _inputs(self, reference: int, choices: list[Choice]) -> Inputs:
         sources = sorted({source for choice in choices for source in choice.coefficients})
@@ -162,6 +159,8 @@ class Planner:
 
     def _combined(self, inputs: Inputs, sections: list[str], choice: Choice) -> Template:
         """Its ranks depend on its sources, so no other output shares it."""
+        from distavg.planning.adapters.combining import Combination  # Other jobs start sooner without it.
+
         reference, only = self._take(choice.reference), self._only(inputs)
         structure = find_structure(reference, declared_sections(self._options))
         form = reference.form if only is None else reference.form.of_section(only)
@@ -183,12 +182,12 @@ class Planner:
         adapter, approximation = choosing.outcome(combinations, choice, self._notices.append)
         return replace(template, adapter=adapter, approximation=approximation)
 
-    def _merged(self, inputs: Inputs, section: str, base: int) -> Template:
+    def _merged(self, reference: int, section: str, base: int) -> Template:
+        """All outputs share it, and so one read of the base."""
+        from distavg.planning.adapters.merging import Merge  # Other jobs start sooner without it.
+
         options, notify = self._options, self._notices.append
-        if options["keep_optimizer"]:
-            raise UsageError(
-                "A merged model cannot resume the adapter's training. Drop --base or --keep-optimizer."
-            )
+        inputs = self._inputs(reference, self._selection.choices)
         merge = Merge(
             choosing.read(inputs, section),
             inputs.reference,
@@ -215,9 +214,10 @@ class Planner:
             for change in changes.values()
             if change.computed
         )
-        return replace(
+        self._templates[base] = replace(
             template,
             schemas=merge.schemas,
             adapter={"update": "merged"},
             approximation=Approximation(list(updates), options["rank"], None) if options["rank"] else None,
         )
+        return self._templates[base]

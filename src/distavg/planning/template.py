@@ -243,7 +243,7 @@ class TemplateBuilder:
             given.computed,
         )
         # The factors are scaled for an alpha as it is stored.
-        self._add(tensor, plan, is_castable=bool(tensor.stored.shape) or not is_copied)
+        self._add(tensor, plan, is_castable=not name.endswith(".alpha"))
 
     def _overrides(self, section: Section) -> dict[Stored, int]:
         """For the tensors that `--weights-for` matches under any of their names, its last such glob."""

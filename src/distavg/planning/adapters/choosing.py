@@ -4,7 +4,7 @@ import json
 from collections import Counter
 from collections.abc import Callable, Mapping
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from distavg.discovery.catalog import Schema
 from distavg.discovery.sections import main_section, require_main
@@ -14,12 +14,14 @@ from distavg.frameworks import peft
 from distavg.options import Options
 from distavg.planning import configs, pairing, wrappers
 from distavg.planning.adapters import layers
-from distavg.planning.adapters.combining import Combination
 from distavg.planning.adapters.layers import Adapter
 from distavg.planning.headers import SourceInfo
 from distavg.planning.pairing import NamedSchema
 from distavg.planning.updates import Approximation
 from distavg.selection.choices import Choice
+
+if TYPE_CHECKING:
+    from distavg.planning.adapters.combining import Combination
 
 
 class Inputs(NamedTuple):
@@ -50,12 +52,11 @@ def sections_of(reference: SourceInfo, only: str | None) -> list[str]:
 
 
 def read(inputs: Inputs, section: str) -> dict[int, Adapter]:
-    """Each source's, if it has that section. Those of one run are read once."""
+    """Each source's. Those of one run are read once."""
     found, known = {}, dict[tuple[Any, ...], Adapter]()
     for source, header in inputs.headers.items():
-        if (name := inputs.section_in(source, section)) is None:
-            continue
-        if (settings := header.adapters.get(name)) is None:
+        name = inputs.section_in(source, section)
+        if name is None or (settings := header.adapters.get(name)) is None:
             raise MismatchError(
                 f"{inputs.paths[source]} has no adapter, unlike {inputs.paths[inputs.reference]}. "
                 "If it is the model that the adapters belong to, give it as --base."
@@ -67,23 +68,27 @@ def read(inputs: Inputs, section: str) -> dict[int, Adapter]:
     return found
 
 
-def to_merge(inputs: Inputs, sections: list[str], base: Schema) -> str | None:
+def to_merge(inputs: Inputs, sections: list[str], base: Schema, options: Options) -> str | None:
     """The section that goes into the base. None, if the base has adapters too, and so only completes them."""
     ours = inputs.headers[inputs.reference].schema.sections
     section = require_main(sections, inputs.paths[inputs.reference])
     has_them = (len(wrappers.pair_names(ours[section], tensors)) for tensors in base.sections.values())
-    return None if len(ours[section]) in has_them else section
+    if len(ours[section]) in has_them:
+        if options["method"] == "task-arithmetic":
+            raise UsageError("Task arithmetic needs a --base without adapters, to merge these into.")
+        return None
+    if options["keep_optimizer"]:
+        raise UsageError(
+            "A merged model cannot resume the adapter's training. Drop --base or --keep-optimizer."
+        )
+    return section
 
 
 def without_layers(inputs: Inputs, found: Mapping[str, Mapping[int, Adapter]]) -> dict[int, Schema]:
     """What is left of each source for ordinary matching. `found` has the adapters by section."""
     rests = {}
     for source, header in inputs.headers.items():
-        own = {
-            inputs.section_in(source, name) or "": each[source].whole
-            for name, each in found.items()
-            if source in each
-        }
+        own = {inputs.section_in(source, name) or "": each[source].whole for name, each in found.items()}
         rests[source] = replace(header.schema, sections=header.schema.sections | own)
     return rests
 
@@ -136,7 +141,7 @@ def check_factors(inputs: Inputs, sections: list[str], choice: Choice, notify: C
 
 
 def outcome(
-    combinations: list[Combination], choice: Choice, notify: Callable[[str], None]
+    combinations: list["Combination"], choice: Choice, notify: Callable[[str], None]
 ) -> tuple[dict[str, Any], Approximation | None]:
     """What the record is to say, and what may be lost."""
     updates = [update for combination in combinations for update in combination.updates]
