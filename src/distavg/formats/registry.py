@@ -121,7 +121,7 @@ def lay_out(path: str, contents: Contents, record: RecordText) -> Layout:
     with nesting(contents.form.path):
         layout = chosen.lay_out(path, contents, record)
     if chosen is not inherited and isinstance(contents.form, members.MembersForm):
-        layout.members = members.account_for(contents.form, {}, contents.form.left_out)
+        layout.members = contents.form.account_for({}, contents.form.left_out)
     record.bind_layout(layout)
     if layout.is_folder:
         layout.files[manifest.NAME] = [deferred(lambda: record.text(indent=2).encode() + b"\n")]

@@ -11,7 +11,10 @@ _FACTOR = (
 )
 _UP = {"A": "B", "a": "b", "down": "up"}
 # Tensors of the kinds whose update is not one product: LoHa, LoKr, DoRA, Tucker cores, AdaLoRA, OFT, VeRA.
-_OTHER_KIND = r"(?:^|\.)(?:hada_[wt]\d|lokr_[wt]\d|dora_scale|lora_(?:mid|E|magnitude_vector)\b|b?oft_(?:blocks|[Rrs])\b|vera_lambda)"
+_OTHER_KIND = (
+    r"(?:^|\.)(?:hada_[wt]\d|lokr_[wt]\d|dora_scale|lora_(?:mid|E|magnitude_vector)\b"
+    r"|b?oft_(?:blocks|[Rrs])\b|vera_lambda)"
+)
 _HINTS = ("lora", "hada_", "lokr_", "oft_", "vera_", ".alpha")
 
 

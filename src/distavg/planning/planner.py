@@ -7,7 +7,7 @@ from distavg.discovery.catalog import Catalog, Schema
 from distavg.discovery.sections import find_structure, main_section
 from distavg.formats.checkpoint import Checkpoint, Extents
 from distavg.options import declared_sections
-from distavg.planning import configs, like, record, tokenizers
+from distavg.planning import configs, record, tokenizers
 from distavg.planning.adapters import choosing
 from distavg.planning.adapters.choosing import Inputs
 from distavg.planning.headers import SourceInfo
@@ -153,6 +153,8 @@ class Planner:
     def _dressed(self, template: Template, reference: Checkpoint) -> Template:
         if not self._selection.like:
             return template
+        from distavg.planning import like
+
         return like.dress(
             template, reference, self._catalog.read_form(self._selection.like), self._notices.append
         )

@@ -19,7 +19,7 @@ _DOMINANT = 0.5
 _FOR_ANY_ORDER = ("mean", "task-arithmetic", "posthoc-ema")
 
 
-@dataclass(frozen=True)
+@dataclass
 class Series:
     """What a method is given: the checkpoints, and the options of one output."""
 

@@ -13,7 +13,6 @@ from distavg.formats.contents import Contents
 from distavg.formats.footprint import check_tensor_count
 from distavg.formats.headers import Window, truncated
 from distavg.formats.layout import FileLayout, Layout, RecordText, deferred, size_of
-from distavg.formats.members import reading, writing
 from distavg.formats.members.form import WEIGHT_FILE, MembersForm
 from distavg.storage import File, manifest
 
@@ -21,6 +20,8 @@ _BLOCK = 512  # Of a tar.
 
 
 def _read(window: Window, format_name: str, files: dict[str, File], extents: Extents) -> Checkpoint:
+    from distavg.formats.members import reading
+
     return reading.read(
         MembersForm(window.file.path, format_name, needs_every_member=True), files, extents, Need.WEIGHTS
     )
@@ -83,6 +84,8 @@ def _packing(
     pack: Callable[[dict[str, FileLayout]], FileLayout],
 ) -> Callable[[str, Contents, RecordText], Layout]:
     def lay_out(path: str, contents: Contents, record: RecordText) -> Layout:
+        from distavg.formats.members import writing
+
         layout = writing.lay_out(path, contents, record)
         layout.files = {"": pack(layout.files | {manifest.NAME: [deferred(lambda: record.text().encode())]})}
         return layout

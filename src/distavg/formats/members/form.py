@@ -4,14 +4,17 @@ import posixpath
 import re
 from collections.abc import Collection
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from distavg import frameworks
 from distavg.errors import listing
 from distavg.formats import dcp, safetensors, torch_save
 from distavg.formats.checkpoint import Form
-from distavg.formats.sharded.joined import Joined
+from distavg.report import EntrySummary
 from distavg.storage import File
+
+if TYPE_CHECKING:
+    from distavg.formats.sharded.joined import Joined
 
 HUGGING_FACE, DCP_FOLDER, FOLDER = "Hugging Face folder", "DCP folder", "folder"
 WEIGHT_FORMATS = (torch_save.ZIP, torch_save.LEGACY, safetensors.FORMAT)
@@ -43,7 +46,7 @@ class Component:
 
     files: dict[str, Form]  # Its weight files, or its DCP folder, by their names in the checkpoint.
     index: ShardIndex | None = None
-    joined: Joined | None = None  # If it was joined from shards. `files` then has any whole copy beside them.
+    joined: "Joined | None" = None  # If it was joined from shards. `files` has any whole copy beside them.
     copy: dict[str, Any] | None = None  # The tensors of that copy, by name.
     new_folder: str = ""  # Without `files`: where a whole model goes.
 
@@ -103,6 +106,15 @@ class MembersForm(Form):
             if is_folder or component.index or not component.files
             else next(iter(component.files.values()))
         )
+
+    def account_for(self, copied: dict[str, File], left_out: dict[str, str]) -> list[EntrySummary]:
+        """What happens to each member that holds no model."""
+        reasons = dict.fromkeys(self.side_files, "") | dict.fromkeys(self.optimizer_files, "for resuming")
+        return [EntrySummary(name, "copied", 0, file.size) for name, file in copied.items()] + [
+            EntrySummary(name, "left out", 0, 0, reason)
+            for name, reason in (reasons | self.skipped | left_out).items()
+            if name not in copied
+        ]
 
     def why_not_joined(self) -> str | None:
         files = [

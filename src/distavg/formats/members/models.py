@@ -11,6 +11,7 @@ from distavg.formats import dcp, inert, safetensors, torch_save
 from distavg.formats.blocks import Tensor
 from distavg.formats.checkpoint import Form
 from distavg.formats.contents import Contents, Slot
+from distavg.formats.dcp.writing import file_layouts
 from distavg.formats.layout import FileLayout, Hole, Layout
 from distavg.formats.members.form import Component, ShardIndex
 from distavg.formats.sharded.joined import Joined, RankFile, View
@@ -90,8 +91,7 @@ def _like_reference(layout: Layout, component: Component, tree: Any, contents: C
     first, like = next(iter(component.files.items()))
     if like.format == dcp.NAME:
         files = {
-            posixpath.join(first, name): items
-            for name, items in dcp.file_layouts(tree, like, contents).items()
+            posixpath.join(first, name): items for name, items in file_layouts(tree, like, contents).items()
         }
         entry_file = dict([files.popitem()])
         layout.files |= files

@@ -11,6 +11,7 @@ from distavg.errors import FormatError, listing
 from distavg.formats import base, dcp
 from distavg.formats.blocks import Tensor
 from distavg.formats.checkpoint import Checkpoint, Extents, Need
+from distavg.formats.dcp.reading import read as read_dcp
 from distavg.formats.headers import parsing, read_json
 from distavg.formats.members import shards, sorting
 from distavg.formats.members.form import (
@@ -180,7 +181,7 @@ def _add_dcp_folder(checkpoint: MembersCheckpoint, component: str, folder: str) 
         for name, file in checkpoint.files.items()
         if posixpath.dirname(name) == folder
     }
-    member = dcp.read(
+    member = read_dcp(
         paths.join(checkpoint.path, folder) if folder else checkpoint.path, inside, checkpoint.extents
     )
     checkpoint.lazy.append(member)

@@ -47,21 +47,11 @@ def lay_out(path: str, contents: Contents, record: RecordText) -> Layout:
         None, (hint(layout.files, paths.name(path)) for hint in frameworks.LOADING_HINTS)
     )
     shards = (name for component, _ in models if component.joined for name in component.joined.files)
-    layout.members = account_for(form, copied, left_out)
+    layout.members = form.account_for(copied, left_out)
     layout.members += [
         EntrySummary(name, "left out", 0, 0, "for resuming") for name in shards if name not in layout.files
     ]
     return layout
-
-
-def account_for(form: MembersForm, copied: dict[str, File], left_out: dict[str, str]) -> list[EntrySummary]:
-    """What happens to each member that holds no model."""
-    reasons = dict.fromkeys(form.side_files, "") | dict.fromkeys(form.optimizer_files, "for resuming")
-    return [EntrySummary(name, "copied", 0, file.size) for name, file in copied.items()] + [
-        EntrySummary(name, "left out", 0, 0, reason)
-        for name, reason in (reasons | form.skipped | left_out).items()
-        if name not in copied
-    ]
 
 
 def _hides_weights(name: str, file: File, form: MembersForm) -> bool:
