@@ -175,10 +175,31 @@ def test_other_kinds_of_pefts(config):
         adapted.save_pretrained(name)
     with pytest.raises(distavg.InputError, match="not one product"):
         distavg.plan(["a", "b"])
+    llama().save_pretrained("base")
+    with pytest.raises(distavg.InputError, match="cannot be merged"):
+        distavg.plan(["a", "b"], base="base", factors=True)
     distavg.average(["a", "b"], "out", factors=True)
     found = peft.get_peft_model_state_dict(peft.PeftModel.from_pretrained(llama(), "out"))
     a, b = (load(f"{name}/adapter_model.safetensors") for name in "ab")
     torch.testing.assert_close(found, {name: (a[name] + b[name]) / 2 for name in a})
+
+
+def test_a_classifier_with_all_its_biases():
+    config = transformers.BertConfig(
+        vocab_size=30, hidden_size=8, num_attention_heads=2, num_hidden_layers=1, intermediate_size=9
+    )
+    base = transformers.BertForSequenceClassification(config)
+    merged = peft_adapters(base, [{"task_type": "SEQ_CLS", "bias": bias} for bias in ("all", "none", "all")])
+    distavg.average(list("abc"), "merged", base="base")
+    assert_has(type(base).from_pretrained("merged"), combination(base.state_dict(), merged, [1 / 3] * 3))
+
+
+def test_a_head_that_the_base_omits_is_refused_with_the_cause():
+    peft_adapters(
+        llama(tie_word_embeddings=True), [{"target_modules": ["q_proj"], "modules_to_save": ["lm_head"]}] * 3
+    )
+    with pytest.raises(distavg.MismatchError, match="ties its head"):
+        distavg.plan(list("abc"), base="base")
 
 
 def test_the_real_run(real_runs):
@@ -277,3 +298,7 @@ def test_diffusers(style):
     if style == "metadata":  # A torch file has no place for it.
         distavg.average(paths, "out.bin", weights=weights, no_normalize=True)
         assert_has(fused(base, "out.bin"), expected)
+        with pytest.raises(distavg.UsageError, match="scale is in its metadata"):
+            distavg.plan(paths[:1], "factors.bin", factors=True)
+    if style == "lora_A":  # Older versions of diffusers need that.
+        assert {len(value) for name, value in load("out.safetensors").items() if "lora_A" in name} == {10}

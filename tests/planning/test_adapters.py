@@ -397,6 +397,14 @@ def test_peft_variants_are_told_by_their_config(config):
         distavg.plan(inputs)
 
 
+def test_the_tensors_of_a_folders_lone_file_are_not_listed_as_left_out():
+    for step in (1, 2):
+        save(kohya(2, 1), f"run/checkpoint-{step}/pytorch_lora_weights.safetensors")
+    assert "left out" not in {
+        entry.action for entry in distavg.plan("run", "out.safetensors").outputs[0].entries
+    }
+
+
 def test_the_command_and_inspect():
     inputs = files([kohya(2, 1), kohya(3, 1)])
     assert "cannot be averaged" not in notices(distavg.inspect(inputs))

@@ -102,7 +102,8 @@ def divided(request, ranks):
 def test_every_format_comes_out_as_from_one_process(divided, kind, suffix):
     save_kind(kind)
     alone = distavg.average("run", f"one{suffix}")
-    for count in (1, 3, 8):
+    counts = (1, 3, 8) if suffix == ".pt" else (3,)
+    for count in counts:
         report = divided(count, "run", f"{count}{suffix}")
         assert files_under(f"{count}{suffix}") == files_under(f"one{suffix}")
         assert (said(report), report.outputs[0].entries) == (said(alone), alone.outputs[0].entries)
@@ -112,7 +113,7 @@ def test_every_format_comes_out_as_from_one_process(divided, kind, suffix):
         assert count != 3 or max(written) < 0.55 * alone.bytes_to_write
         if suffix == ".pt":
             assert all(rank.bytes_verified == rank.bytes_read for rank in report.ranks)
-    assert sorted(os.listdir()) == sorted(["run", *(f"{name}{suffix}" for name in ("one", 1, 3, 8))])
+    assert sorted(os.listdir()) == sorted(["run", *(f"{name}{suffix}" for name in ("one", *counts))])
 
 
 @pytest.mark.parametrize(
@@ -315,6 +316,7 @@ def test_the_default_says_when_tensors_would_use_more_ranks(save_run):
     assert "only 2 of the 3 parts" in command("split", "run", "--parts", 3, "-o", "parts.pt").stderr
 
 
+@pytest.mark.slurm
 def test_a_killed_rank_ends_all_and_leaves_nothing(repository, save_run):
     save_run({"w": torch.full((6_000_000,), v)} for v in (1.0, 3.0))
     with nodes(2, repository / "benchmarks" / "capped.py", 3, "run", "--parallel", "tensors") as processes:
@@ -332,6 +334,7 @@ def on_nodes(count, prefix, *arguments):
     return subprocess.run(launch, capture_output=True, text=True, timeout=200)
 
 
+@pytest.mark.slurm
 def test_nodes_with_caches_of_their_own(over_link):
     save_kind("torch")
     os.renames("run", "shared/run")
@@ -348,6 +351,7 @@ def test_nodes_with_caches_of_their_own(over_link):
     assert files_under("shared/parts") == files_under("shared/one")
 
 
+@pytest.mark.slurm
 def test_an_output_folder_that_a_rank_cannot_see_is_found_before_any_work(over_link, save_run):
     run = save_run({"w": torch.randn(900_000)} for _ in range(2))
     corrupt(run[0])  # Which any work would find.

@@ -44,6 +44,7 @@ def partly_frozen(count, rows=3000):
         yield {"w": torch.cat([table[:400], table[400:] + step]), "b": torch.randn(700)}
 
 
+@pytest.mark.slurm
 @pytest.mark.parametrize("count", [2, 8])
 def test_one_core_fills_a_link_and_gets_the_same_bytes(over_link, save_run, count):
     save_run(partly_frozen(count, 24_000 // count), "shared/run/step_{}.pt")

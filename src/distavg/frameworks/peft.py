@@ -12,6 +12,7 @@ CONFIG = "adapter_config.json"
 WEIGHT_FILE = re.compile(r"adapter_model\.(safetensors|bin)")
 PREFIX = "base_model.model."
 WRAPPED_LAYER = re.compile(r"\bbase_layer\.(?=[^.]+$)")
+SPARE_COPY = re.compile(r"\.(original_module|modules_to_save)\.")  # `bias="all"` saves these biases too.
 # Kinds whose tensors act linearly, or are no update at all. The plain mean is right for them.
 _PLAIN_KINDS = ("IA3", "LN_TUNING", "TRAINABLE_TOKENS", "PROMPT_TUNING", "PREFIX_TUNING", "P_TUNING")
 _HARMLESS_INITS = (None, True, False, "gaussian", "eva", "orthogonal")  # The others change the base too.

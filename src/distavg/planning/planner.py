@@ -76,10 +76,14 @@ class Planner:
             if section is not None:
                 return self._templates.get(base) or self._merged(choice.reference, section, base)
         if by_factors:
-            return replace(self._plain(choice.reference), adapter={"update": "factors"})
-        if list(choice.coefficients.values()) == [1] and not options["rank"]:  # Any kind can be copied.
-            return self._build(inputs, self._take(choice.reference), {}, {})
-        return self._combined(inputs, sections, choice)
+            template = replace(self._plain(choice.reference), adapter={"update": "factors"})
+        elif list(choice.coefficients.values()) == [1] and not options["rank"]:  # Any kind can be copied.
+            template = self._build(inputs, self._take(choice.reference), {}, {})
+        else:
+            return self._combined(inputs, sections, choice)
+        if self._scope is Scope.ALL and not self._catalog.is_written_as(choice.path, template.contents.form):
+            choosing.check_metadata_is_kept(header, sections, choice.path)
+        return template
 
     def _plain(self, reference: int) -> Template:
         """The outputs that have one reference share it, so it is checked against the inputs of all those."""
@@ -191,7 +195,7 @@ class Planner:
         options, notify = self._options, self._notices.append
         inputs = self._inputs(reference, self._selection.choices)
         merge = Merge(
-            choosing.read(inputs, section),
+            choosing.read_to_merge(inputs, section),
             inputs.reference,
             self._named(base),
             self._schema_of,

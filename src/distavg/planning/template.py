@@ -105,7 +105,8 @@ class TemplateBuilder:
         top = {
             inert.dotted((key,)): value for key, value in (inert.as_dict(self.reference.tree) or {}).items()
         }
-        others = [name for name in top if name not in flat.get("", ())]
+        at_the_top = next((s.values for s in sections.values() if s.container is self.reference.tree), {})
+        others = [name for name in top if name not in flat.get("", ()) and name not in at_the_top]
         return Template(
             contents=contents,
             tensors=self._plans,

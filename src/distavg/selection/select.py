@@ -36,6 +36,9 @@ def select(found: Found, variants: list[Variant], options: Options) -> Selection
     if 0 < len(averages) < len(used):
         notices.append(f"These inputs are averages themselves: {listing(averages)}.")
     notices += order.repeated_steps(used)
+    if by_glob:
+        globs = listing(repr(glob) for glob, _ in weights_by_glob(options))
+        notices.append(f"Tensors that match {globs} have the coefficients of --weights-for instead.")
     if len(candidates) == 1 and not (options["base"] or options["rank"] or options["no_normalize"]):
         notices.append(
             f"{candidates[0].file.path} is the only checkpoint, so there is nothing to average it with."

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from distavg.discovery.catalog import Schema
 from distavg.discovery.sections import main_section, require_main
-from distavg.errors import Advice, MismatchError, UsageError
+from distavg.errors import Advice, InputError, MismatchError, UsageError
 from distavg.formats.checkpoint import Checkpoint
 from distavg.frameworks import peft
 from distavg.options import Options
@@ -66,6 +66,26 @@ def read(inputs: Inputs, section: str) -> dict[int, Adapter]:
             known[key] = layers.read(inputs.paths[source], header.schema.sections[name], settings)
         found[source] = known[key]._replace(path=inputs.paths[source])
     return found
+
+
+def read_to_merge(inputs: Inputs, section: str) -> dict[int, Adapter]:
+    try:
+        return read(inputs, section)
+    except layers.NotOneProduct as error:
+        raise InputError(
+            f"{error.problem} It cannot be merged here: use its own library, or drop --base."
+        ) from None
+
+
+def check_metadata_is_kept(reference: SourceInfo, sections: list[str], path: str | None) -> None:
+    """For factors that go out unscaled, in another format than the reference's."""
+    settings = (reference.adapters[name] for name in sections)
+    is_in_metadata = any(each.configs and each.config_file is None for each in settings)
+    if is_in_metadata and not (path or "").endswith(".safetensors"):
+        raise UsageError(
+            f"The adapter's scale is in its metadata, for which {path} has no place. "
+            "Write a .safetensors file."
+        )
 
 
 def to_merge(inputs: Inputs, sections: list[str], base: Schema, options: Options) -> str | None:
@@ -151,7 +171,8 @@ def outcome(
         spelled = f"ranks up to {rank}" if len(ranks) > 1 else f"rank {rank}"
         hint = "" if asked else " --rank R gives the closest adapter of a lower rank."
         whose = f"{choice.path} has" if choice.path else "The adapter has"
-        notify(f"{whose} {spelled}, and its update is exactly the weighted sum of the inputs'.{hint}")
+        but = ", but for what --exclude matches" if choice.options["exclude"] else ""
+        notify(f"{whose} {spelled}, and its update is exactly the weighted sum of the inputs'{but}.{hint}")
         return {"update": "exact", "rank": rank}, None
     why = None if asked else next(filter(None, (each.why_rank_is_kept for each in combinations)), None)
     return {"update": "closest", "rank": rank}, Approximation(updates, min(rank, asked or rank), why)

@@ -35,6 +35,7 @@ class Combination:
     given: dict[str, Given] = field(default_factory=dict)  # For each tensor of its layers.
     updates: list[Update] = field(default_factory=list)
     ranks: dict[str, int] = field(default_factory=dict)  # As written, by module.
+    _least_rank: int = 0
 
     @property
     def _ours(self) -> Adapter:
@@ -63,6 +64,7 @@ class Combination:
                 advice=[lower],
             )
         configs, excludes = self._configs(), Globs(values(self.choice.options, "exclude"))
+        self._least_rank = self._common_rank(by_key, configs)
         for key in sorted(by_key, key=lambda key: any(layer.name.is_bias for layer in by_key[key].values())):
             own = self._ours.layers.get(key)
             if own and any(excludes.match(self.section.name, name) for name in (own.down, own.up) if name):
@@ -72,6 +74,21 @@ class Combination:
                 self._plan_layer(by_key[key], own, configs)
         if self.keeps_form and not self.why_rank_is_kept:
             self._restate(configs)
+
+    def _common_rank(self, by_key: dict[str, dict[int, Layer]], configs: Mapping[str, Any]) -> int:
+        """Where nothing states a scale, diffusers 0.36 is right only if all layers have one rank.
+
+        So if that holds for each input, the output's layers are padded with zeros. Otherwise this is 0.
+        """
+        layers_of = [
+            [each for each in adapter.layers.values() if each.down] for adapter in self.found.values()
+        ]
+        if configs or self.why_rank_is_kept or any(layer.alpha for layer in self._ours.layers.values()):
+            return 0
+        if any(len({layer.factors.rank for layer in own}) > 1 for own in layers_of):
+            return 0
+        widest = max(_exact_rank(by_source) for by_source in by_key.values())
+        return min(widest, self.choice.options["rank"] or widest)
 
     def _check_whole_tensors(self) -> None:
         """Such a tensor replaces the base's, so its update is known only with the base."""
@@ -105,17 +122,15 @@ class Combination:
         layer = own or next(iter(by_source.values()))
         module, factors = layer.name.module, {source: each.factors for source, each in by_source.items()}
         name = full_name(self.section.name, module)
-        if self.why_rank_is_kept:
-            width = own.factors.rank if own else 0
-        else:
-            width = min(sum(each.rank for each in factors.values()), *layer.factors.shape)
+        own_rank = own.factors.rank if own else 0
+        width = own_rank if self.why_rank_is_kept else _exact_rank(by_source)
         rank = min(width, self.choice.options["rank"] or width)
         update = Update(name, factors, rank if layer.down or not width else None)
         self.updates.append(update)
         if not width:
             return
         if layer.down:
-            self.ranks[module] = width if self.why_rank_is_kept else rank
+            self.ranks[module] = width if self.why_rank_is_kept else max(rank, self._least_rank)
         if not own:
             layer = self._as_ours(layer, self.found[next(iter(by_source))].path)
         # The reference's alpha stays, so the factors of a plain mean go out as they came in.
@@ -183,6 +198,11 @@ class Combination:
             )
         if kohya.RANK in metadata and self.ranks:
             metadata[kohya.RANK] = str(Counter(self.ranks.values()).most_common(1)[0][0])
+
+
+def _exact_rank(by_source: dict[int, Layer]) -> int:
+    shape = next(iter(by_source.values())).factors.shape
+    return min(sum(layer.factors.rank for layer in by_source.values()), *shape)
 
 
 def _library(layer: Layer) -> tuple[bool, ...]:

@@ -15,6 +15,10 @@ from distavg.planning import wrappers
 from distavg.planning.updates import Factors, Scale
 
 
+class NotOneProduct(InputError):
+    problem: str  # Without the way out.
+
+
 class Layer(NamedTuple):
     """The factors of one module's weight, or the bias that goes with them."""
 
@@ -162,9 +166,14 @@ def unknown_scale(adapter: Adapter, why: str) -> InputError:
 
 
 def _not_one_product(path: str, why: str) -> InputError:
-    factors = Advice.use(factors=True)
-    return InputError(
-        f"{path} is an adapter whose update is not one product of two factors: {why}. For checkpoints of one "
-        f"run, pass {factors} to average each tensor by itself. Otherwise merge each into its model first.",
+    factors, problem = (
+        Advice.use(factors=True),
+        f"{path} is an adapter whose update is not one product: {why}.",
+    )
+    error = NotOneProduct(
+        f"{problem} For checkpoints of one run, pass {factors} to average each tensor by itself. "
+        "Otherwise merge each into its model first.",
         advice=[factors],
     )
+    error.problem = problem
+    return error

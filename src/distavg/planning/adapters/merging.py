@@ -11,7 +11,7 @@ from distavg.discovery.sections import full_name, main_section
 from distavg.errors import InputError, MismatchError, listing
 from distavg.formats.blocks import Stored
 from distavg.formats.dtypes import FLOATS, SIZES
-from distavg.frameworks import kohya, peft
+from distavg.frameworks import adapters, kohya, peft
 from distavg.options import Options
 from distavg.planning import heads, rules, wrappers
 from distavg.planning.adapters import layers
@@ -63,15 +63,25 @@ class Merge:
                 in_inputs=tuple(map(by_schema.get, self.schemas)), in_base=self._stored(target)
             )
         if names.unmapped:
-            raise MismatchError(
-                f"{self.base.path} has nothing that these tensors of the adapters belong to: "
-                f"{listing(map(repr, names.unmapped), 8)}. Its own have names such as {names.example!r}. "
-                "Give the model that they were trained on, saved by the same library."
-            )
+            raise self._unmapped(names)
         by_section: dict[str, dict[str, Given]] = {}
         for (section, name), change in (self._tied_to(given) | given).items():
             by_section.setdefault(section, {})[name] = change
         return by_section
+
+    def _unmapped(self, names: "_BaseNames") -> MismatchError:
+        if heads.is_tied(self.base.configs, default=True) and all(map(_is_of_a_head, names.unmapped)):
+            why = "If it ties its head to its embedding, save it untied and give that, or merge with PEFT."
+        else:
+            why = (
+                f"Its own have names such as {names.example!r}. Give the model that they were trained on, "
+                "with any new head. If its library renames tensors as it saves them, write the adapter "
+                "alone, and merge that with the library."
+            )
+        unmapped = listing(map(repr, names.unmapped), 8)
+        return MismatchError(
+            f"{self.base.path} has nothing that these tensors of the adapters belong to: {unmapped}. {why}"
+        )
 
     def _stored(self, target: Target) -> Stored:
         stored = self.base.schema.sections[target.section][target.name]
@@ -149,7 +159,7 @@ class Merge:
         found: dict[Target, dict[int, Stored]] = {}
         for schema, adapter in {self.schema_of[source]: each for source, each in self.found.items()}.items():
             for name, stored in adapter.whole.items():
-                if rules.rule_for(name, adapter.whole) is not Rule.AVERAGE:
+                if rules.rule_for(name, adapter.whole) is not Rule.AVERAGE or peft.SPARE_COPY.search(name):
                     continue
                 module, _, leaf = peft.WRAPPED_LAYER.sub("", name).rpartition(".")
                 for target in names.find(module, leaf, name):
@@ -184,6 +194,11 @@ class Merge:
                 "That changes too, unlike in the model with the adapter beside it."
             )
         return tied
+
+
+def _is_of_a_head(name: str) -> bool:
+    factor = adapters.parse(name)
+    return bool(frameworks.TIED_HEAD.fullmatch(f"{factor.module}.weight" if factor else name))
 
 
 def _parents(name: str) -> Iterator[str]:
