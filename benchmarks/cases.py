@@ -104,7 +104,7 @@ def standard(setting: Setting) -> dict[str, Entrant]:
 
 
 def remotely(setting: Setting) -> dict[str, Entrant]:
-    """Mapped files are read a few pages a request, so the lazy loop would take minutes."""
+    """The lazy loop is left out: it would read its mapped files a few pages a request."""
     return {"distavg": _ours(setting), "load-all": _peer(setting, "load_all"), "floor": _floor(setting)}
 
 
