@@ -9,6 +9,8 @@ from helpers import command, load, save, t
 from released.make import MTIME_NS
 
 import distavg
+from distavg.planning.template import TemplateBuilder
+from distavg.workflows import parts
 
 RELEASES = sorted(path for path in (Path(__file__).parent / "released").glob("[0-9]*"))
 OUTPUTS = [("run", "out.pt"), ("run", "out.safetensors"), ("folders", "out")]
@@ -36,6 +38,16 @@ def test_an_output_shows_its_record_is_already_done_and_can_be_replaced(inputs, 
     assert weights(output) == [3, -3]
     distavg.average(inputs, output, last=2, force=True)
     assert weights(output) == [4, -4]
+
+
+def test_a_plan_whose_base_adds_nothing_is_merged(monkeypatch):
+    """Release 0.1.0 wrote such plans, and `split` now refuses to."""
+    with monkeypatch.context() as patch:
+        patch.setattr(TemplateBuilder, "_add_base", lambda *_: None)
+        folder = parts.split(["run"], "based.pt", 1, {"base": "out.pt"}).folder
+    parts.run_part(folder, 0)
+    parts.merge(folder)
+    assert weights("based.pt") == [3, -3]
 
 
 def test_an_output_is_not_done_once_an_input_has_changed_unseen():

@@ -17,8 +17,13 @@ def test_task_arithmetic(weights):
         model.save_pretrained(name)
         for parameter in model.parameters():
             parameter.data += 0.01 * torch.randn_like(parameter)
-    models = [{"model": name, "parameters": {"weight": w}} for name, w in zip(("math", "code"), weights, strict=True)]
-    config = MergeConfiguration(merge_method="task_arithmetic", base_model="base", models=models, dtype="float32")
+    models = [
+        {"model": name, "parameters": {"weight": w}}
+        for name, w in zip(("math", "code"), weights, strict=True)
+    ]
+    config = MergeConfiguration(
+        merge_method="task_arithmetic", base_model="base", models=models, dtype="float32"
+    )
     run_merge(config, "theirs", MergeOptions(copy_tokenizer=False, quiet=True, write_model_card=False))
     distavg.average(["math", "code"], "ours", method="task-arithmetic", base="base", weights=weights)
     ours, theirs = (type(model).from_pretrained(folder).state_dict() for folder in ("ours", "theirs"))

@@ -48,7 +48,8 @@ class Pipeline(contextlib.AbstractContextManager["Pipeline"]):
         spaces: list[BucketMemory] = []
         for number, bucket in enumerate(buckets(wanted, self._tuning, self._is_fused)):
             if len(spaces) < _SPACES:
-                host = self._arrays.host(self._tuning.bucket_bytes if self._sinks else 1)
+                size = self._tuning.results_room if self._is_fused else self._tuning.bucket_bytes
+                host = self._arrays.host(size if self._sinks else 1)
                 sums = None if self._is_fused else self._arrays.memory(self._tuning.sum_bytes)
                 spaces.append(BucketMemory(host, host, sums, None))
             space = spaces[number % _SPACES]

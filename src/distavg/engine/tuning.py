@@ -29,6 +29,11 @@ class Tuning(NamedTuple):
         return min(self.threads * self.piece_footprint, self.bucket_bytes) // 2
 
     @property
+    def results_room(self) -> int:
+        """Such a bucket's memory. It takes its first piece whatever the size, each row padded to pages."""
+        return max(self.result_bytes, self.piece_footprint + (1 << 20))
+
+    @property
     def sum_bytes(self) -> int:
         """The most of a bucket that its sums may take. They are all of it that lies on the device."""
         return max(self.bucket_bytes // 2, RANGE_FOOTPRINT)

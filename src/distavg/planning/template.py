@@ -46,6 +46,10 @@ class Scope(enum.Enum):
     PART = enum.auto()  # It is a part of a larger job, whose options may name what these sources lack.
 
 
+class NeedlessBase(UsageError):
+    """`--base` would add no weight."""
+
+
 class _TieConflict(Exception):
     """The reference has one object under two names, where another input has two tensors."""
 
@@ -308,7 +312,7 @@ class TemplateBuilder:
         added = (self._plans[tensor] for tensor in self._plans.keys() - before)
         if not any(plan.in_origin.dtype in SUMMABLE and not rules.is_optional(plan.name) for plan in added):
             method, like = Advice.use(method="task-arithmetic"), Advice.use(base=None, like=base.path)
-            raise UsageError(
+            raise NeedlessBase(
                 f"--base would add nothing: the inputs have every weight of {base.path}. To add their "
                 f"differences from it, pass {method} with --weights. To write the mean in its form, pass "
                 f"{Advice.use(like=base.path)} instead.",

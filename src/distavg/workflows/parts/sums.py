@@ -18,7 +18,7 @@ from distavg.formats.layout import RecordText
 from distavg.planning import record
 from distavg.planning.output_plan import RunPlan
 from distavg.planning.pairing import is_same_but_for_step
-from distavg.planning.template import Scope
+from distavg.planning.template import NeedlessBase, Scope
 from distavg.report import Contribution, PassedOver, Plan, Report
 from distavg.run import Job, Progress, schedule, start
 from distavg.selection.choices import Choice, Selection, Source
@@ -150,16 +150,19 @@ class SumsPlan(SplitFile):
 
     def merge(self, force: bool, progress: Progress | None) -> Report:
         try:
-            return self._as_of_whole_job(self._sum_parts(force, progress))
+            try:
+                return self._as_of_whole_job(self._sum_parts(force, progress))
+            except NeedlessBase:  # Release 0.1.0 took such a plan.
+                return self._as_of_whole_job(self._sum_parts(force, progress, base=None))
         except InputError as error:
             if isinstance(error, ChecksumError) and error.path in map(self._part_path, self.parts):
                 storage.remove(error.path)  # Or `split` would go on counting it as done.
                 raise FormatError(f"{error.path} was damaged, and is removed. Run that part again.") from None
             raise error.reworded(self._naming_sources) from None
 
-    def _sum_parts(self, force: bool, progress: Progress | None) -> Report:
+    def _sum_parts(self, force: bool, progress: Progress | None, **changes: Any) -> Report:
         fields = self.fields
-        options = self.options(section=fields["sections"], force=force, factors=True)
+        options = self.options(section=fields["sections"], force=force, factors=True, **changes)
         parts = [Source(storage.stat(self._part_path(index))) for index in self.parts]
         shares = {index: self._share(index) for index in self.parts}
         selection = self.selection(
