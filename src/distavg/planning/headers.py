@@ -7,6 +7,7 @@ from distavg import storage
 from distavg.discovery.adapter_settings import AdapterSettings
 from distavg.discovery.catalog import Catalog, Schema
 from distavg.planning import tokenizers
+from distavg.planning.pairing import NamedSchema
 from distavg.selection.choices import Selection
 from distavg.storage import File
 
@@ -19,6 +20,9 @@ class SourceInfo(NamedTuple):
     configs: dict[str, Any]
     tokenizer_files: dict[str, tokenizers.Summed]
     adapters: dict[str, AdapterSettings]  # By section.
+
+    def named(self, path: str) -> NamedSchema:
+        return NamedSchema(self.schema, path, self.configs)
 
 
 def read(selection: Selection, sources: Sequence[int], catalog: Catalog) -> dict[int, SourceInfo]:

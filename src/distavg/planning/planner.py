@@ -103,7 +103,7 @@ class Planner:
         return self._selection.sources[source].file.path
 
     def _named(self, source: int) -> NamedSchema:
-        return NamedSchema(self._headers[source].schema, self._path(source), self._headers[source].configs)
+        return self._headers[source].named(self._path(source))
 
     def _only(self, inputs: Inputs) -> str | None:
         """For adapters: the reference's one section that is written. With a base, `--only` may be its."""

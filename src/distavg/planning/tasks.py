@@ -171,11 +171,10 @@ def _row(number: int, choice: Choice, plan: TensorPlan, schemas: Container[int],
     }
     present = {source: value for source, value in whole.items() if run.schema_of[source] in schemas}
     base = run.selection.base
-    if (
-        plan.in_base and base is not None
-    ):  # B + Σ w (x - B), where an input that lacks the tensor counts as B.
+    if plan.in_base and base is not None:
+        # B + Σ w (x - B), where an input that lacks the tensor counts as B.
         present = {base: 1 - math.fsum(present.values())} | present
-        if plan.computed or not present.keys() & {choice.reference}:
+        if plan.computed or choice.reference not in present:  # Rank 0 must have the last source.
             present[base] = present.pop(base)
         return Row(number, present, not plan.computed, whole if plan.computed else {})
     if plan.computed:

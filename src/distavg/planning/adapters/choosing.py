@@ -16,7 +16,6 @@ from distavg.planning import configs, pairing, wrappers
 from distavg.planning.adapters import layers
 from distavg.planning.adapters.layers import Adapter
 from distavg.planning.headers import SourceInfo
-from distavg.planning.pairing import NamedSchema
 from distavg.planning.updates import Approximation
 from distavg.selection.choices import Choice
 
@@ -32,12 +31,10 @@ class Inputs(NamedTuple):
     reference: int
     sources: list[int]  # Those that have a coefficient.
 
-    def named(self, source: int) -> NamedSchema:
-        return NamedSchema(self.headers[source].schema, self.paths[source], self.headers[source].configs)
-
     def section_in(self, source: int, section: str) -> str | None:
         """Its name for a section of the reference's."""
-        pairs = pairing.pair_sections(self.named(self.reference), self.named(source))
+        ours, theirs = (self.headers[each].named(self.paths[each]) for each in (self.reference, source))
+        pairs = pairing.pair_sections(ours, theirs)
         return pairs.get(section) if pairs else main_section(self.headers[source].schema.sections)
 
 
