@@ -54,10 +54,10 @@ def test_more_crcs_than_travel_with_a_round(ranks, save_run):
 
 def test_a_steady_copy_of_a_side_file_is_no_hang(repository):
     save_folders([1, 3])
-    Path("run/checkpoint-2/tokenizer.model").write_bytes(bytes(20_000_000))
-    launch = [sys.executable, repository / "benchmarks" / "capped.py", "10", "run", "--timeout", "1"]
+    Path("run/checkpoint-2/tokenizer.model").write_bytes(bytes(70_000_000))
+    launch = [sys.executable, repository / "benchmarks" / "capped.py", "20", "run", "--timeout", "3"]
     subprocess.run(launch, check=True)
-    assert os.path.getsize("averaged/tokenizer.model") == 20_000_000
+    assert os.path.getsize("averaged/tokenizer.model") == 70_000_000
 
 
 def test_long_work_on_a_header_is_no_hang(save_run, monkeypatch):

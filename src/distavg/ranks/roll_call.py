@@ -26,10 +26,8 @@ class RollCall:
         """Returns what all ranks agree happened, and whether this one is to say so."""
         self._reason = reason
         self._wake.set()
-        if (
-            concurrent.futures.wait([self._outcome], 2 * _ANSWER_SECONDS).done
-            and not self._outcome.exception()
-        ):
+        has_ended = concurrent.futures.wait([self._outcome], 2 * _ANSWER_SECONDS + 1).done
+        if has_ended and not self._outcome.exception():
             speaker, _, text = self._outcome.result().partition(" ")
             return text, int(speaker) == self._rank
         if self._rank == 0:
@@ -48,14 +46,23 @@ class RollCall:
         self.is_under_way = True
         reason = store.compare_set("alarm", "", self._reason or "?").decode()
         store.set(f"here/{self._rank}", "1")
-        absent, deadline = list(range(self._size)), time.monotonic() + _ANSWER_SECONDS
-        while absent and time.monotonic() < deadline:
-            time.sleep(0.05)
-            absent = [rank for rank in absent if not store.check([f"here/{rank}"])]
+        absent = self._wait_for("here", list(range(self._size)))
         if absent:
             reason = f"Rank {listing(map(str, absent))} was killed or stopped, and no longer answers."
-        speaker = min(set(range(self._size)) - set(absent))
-        return str(store.compare_set("outcome", "", f"{speaker} {reason}").decode())
+        present = [rank for rank in range(self._size) if rank not in absent]
+        outcome: str = store.compare_set("outcome", "", f"{present[0]} {reason}").decode()
+        store.set(f"heard/{self._rank}", "1")
+        if self._rank == 0:  # The store may end with this process, and the others still need it.
+            self._wait_for("heard", present)
+        return outcome
+
+    def _wait_for(self, key: str, ranks: list[int]) -> list[int]:
+        """Returns those of the ranks that have not set the key in time."""
+        deadline = time.monotonic() + _ANSWER_SECONDS
+        while ranks and time.monotonic() < deadline:
+            time.sleep(0.05)
+            ranks = [rank for rank in ranks if not self._store.check([f"{key}/{rank}"])]
+        return ranks
 
     def close(self) -> None:
         self._wake.set()
