@@ -1,4 +1,7 @@
-"""Train a small network on scikit-learn's digits, and average its last checkpoints under torchrun."""
+"""Train a small network on scikit-learn's digits, average it under torchrun, and search for a better average.
+
+With the path of a checkpoint, it prints that one's validation loss, as `distavg search --eval` needs.
+"""
 
 import os
 import subprocess
@@ -9,6 +12,8 @@ from pathlib import Path
 import torch
 from sklearn.datasets import load_digits
 from torch import nn
+
+import distavg
 
 EPOCHS, AVERAGED = 30, 10
 
@@ -22,14 +27,24 @@ TRAINING, VALIDATION = slice(400, None), slice(400)
 
 
 def network() -> nn.Module:
-    return nn.Sequential(nn.Linear(64, 128), nn.ReLU(), nn.Linear(128, 64), nn.ReLU(), nn.Linear(64, 10))
+    hidden = nn.Linear(64, 128), nn.BatchNorm1d(128), nn.ReLU(), nn.Linear(128, 64), nn.ReLU()
+    return nn.Sequential(*hidden, nn.Linear(64, 10))
 
 
 @torch.no_grad()
-def validation_loss(state_dict: dict[str, torch.Tensor]) -> float:
+def validation_loss(model: nn.Module) -> float:
+    return nn.functional.cross_entropy(model.eval()(images[VALIDATION]), labels[VALIDATION]).item()
+
+
+def loss_of(path: Path | str) -> float:
     model = network()
-    model.load_state_dict(state_dict)
-    return nn.functional.cross_entropy(model(images[VALIDATION]), labels[VALIDATION]).item()
+    model.load_state_dict(torch.load(path, weights_only=True)["model"])
+    return validation_loss(model)
+
+
+def calibrate(model: nn.Module) -> None:
+    """Batch norm's statistics, for these very weights."""
+    torch.optim.swa_utils.update_bn(images[TRAINING].split(256), model)
 
 
 def train(folder: Path, seed: int = 0, epochs: int = EPOCHS) -> list[Path]:
@@ -40,14 +55,14 @@ def train(folder: Path, seed: int = 0, epochs: int = EPOCHS) -> list[Path]:
     optimizer = torch.optim.Adam(model.parameters(), lr=0.01)
     paths = [folder / f"epoch_{epoch}.pt" for epoch in range(1, epochs + 1)]
     for epoch, path in enumerate(paths, 1):
+        model.train()
         for batch in torch.randperm(len(labels[TRAINING])).split(32):
             noisy = images[TRAINING][batch] + 0.2 * torch.randn(len(batch), 64)
             optimizer.zero_grad()
             nn.functional.cross_entropy(model(noisy), labels[TRAINING][batch]).backward()
             optimizer.step()
-        state = model.state_dict()
-        saved = {"model": state, "optimizer": optimizer.state_dict(), "epoch": epoch}
-        torch.save(saved | {"val_loss": validation_loss(state)}, path)
+        saved = {"model": model.state_dict(), "optimizer": optimizer.state_dict(), "epoch": epoch}
+        torch.save(saved | {"val_loss": validation_loss(model)}, path)
     return paths
 
 
@@ -59,13 +74,24 @@ def main() -> None:
         (folder / "paths.txt").write_text("".join(f"run/{path.name}\n" for path in paths))
         settings = {"DISTAVG_PYTHON": sys.executable, "DISTAVG_RANKS": "2", "OMP_NUM_THREADS": "1"}
         subprocess.run([launcher, "paths.txt"], cwd=folder, env=os.environ | settings, check=True)
+        best = folder / "best.pt"
+        found = distavg.search(
+            folder / "run", validation_loss, goal="min", output=best, model=network(), calibrate=calibrate
+        )
+        print("\nThe search's candidates, each with its batch norm recomputed")
+        for trial in found.candidates:
+            print(f"  {trial.name:24} {trial.score:.4f}")
         print("\nValidation loss")
         for label, path in (
             ("last checkpoint", paths[-1]),
             (f"average of {AVERAGED}", folder / "averaged.pt"),
+            (f"winner: {found.candidates[found.winner].name}", best),
         ):
-            print(f"  {label:16} {validation_loss(torch.load(path, weights_only=True)['model']):.4f}")
+            print(f"  {label:24} {loss_of(path):.4f}")
 
 
 if __name__ == "__main__":
-    main()
+    if sys.argv[1:]:
+        print(loss_of(sys.argv[1]))
+    else:
+        main()

@@ -5,6 +5,7 @@ TYPE_CHECKING = False  # Not typing's: until the command handles Ctrl-C, any imp
 __all__ = [
     "Advice",
     "DistavgError",
+    "EvaluationError",
     "FormatError",
     "InputError",
     "Inspection",
@@ -17,7 +18,9 @@ __all__ = [
     "Plan",
     "RankError",
     "Report",
+    "Search",
     "Soup",
+    "Trial",
     "UsageError",
     "average",
     "average_checkpoints",
@@ -27,6 +30,8 @@ __all__ = [
     "load_average",
     "nn",
     "plan",
+    "search",
+    "update",
 ]
 
 if TYPE_CHECKING:
@@ -35,6 +40,7 @@ if TYPE_CHECKING:
     from distavg.errors import (
         Advice,
         DistavgError,
+        EvaluationError,
         FormatError,
         InputError,
         MismatchError,
@@ -49,7 +55,9 @@ if TYPE_CHECKING:
     from distavg.report import Plan, Report
     from distavg.workflows.in_memory import average_checkpoints, load_average
     from distavg.workflows.inspection import Inspection, inspect
-    from distavg.workflows.soup import Soup, greedy_soup
+    from distavg.workflows.search.soup import Soup, greedy_soup
+    from distavg.workflows.search.steps import Search, Trial, search
+    from distavg.workflows.watch.steps import update
 else:
     # Imported on first use, so that `--help` and a dry run never pay for torch.
     _HOMES = {
@@ -59,7 +67,9 @@ else:
         "workflows.in_memory": ("average_checkpoints", "load_average"),
         "options": ("Options",),
         "report": ("Plan", "Report"),
-        "workflows.soup": ("Soup", "greedy_soup"),
+        "workflows.search.soup": ("Soup", "greedy_soup"),
+        "workflows.search.steps": ("Search", "Trial", "search"),
+        "workflows.watch.steps": ("update",),
     }
 
     def __getattr__(name):

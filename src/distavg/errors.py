@@ -58,7 +58,8 @@ class Advice(NamedTuple):
     def __str__(self) -> str:
         words = list(self.inputs)
         for name, value in self.options.items():
-            words += [spelled(name)] if value is True else [spelled(name), str(value)]
+            text = ",".join(map(str, value)) if isinstance(value, list) else str(value)
+            words += [spelled(name)] if value is True else [spelled(name), text]
         return shlex.join(words)
 
 
@@ -108,12 +109,20 @@ class ChecksumError(FormatError):
         self.path = path
 
 
+class NotFiniteError(InputError):
+    """A checkpoint has a NaN or an infinity that the others do not share."""
+
+
 class MismatchError(InputError):
     """The checkpoints do not fit each other, or the model."""
 
 
 class OutputError(DistavgError):
     """An output cannot or must not be written."""
+
+
+class EvaluationError(DistavgError):
+    """A search's command failed, or printed no score."""
 
 
 class RankError(DistavgError):

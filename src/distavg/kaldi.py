@@ -9,7 +9,7 @@ from distavg import storage
 from distavg.options import PathLike
 from distavg.sinks.files import write_file
 from distavg.storage import File, paths
-from distavg.workflows.in_memory import fill_module
+from distavg.workflows.in_memory import load_into
 
 
 class KaldiModel(Protocol):
@@ -24,7 +24,7 @@ def convert_to_kaldi(model: KaldiModel, network_file: PathLike, model_dir: PathL
     """Load the checkpoint into `model`, keep a copy as origin.torch.pt, and write convert.kaldi.txt."""
     assert isinstance(model, torch.nn.Module)
     origin = storage.stat(paths.clean(network_file))
-    fill_module(model, [origin.path], {})
+    load_into(model, [origin.path], {})
     text = model.to_kaldi_net()
     _write(model_dir, "origin.torch.pt", origin, origin)
     return _write(model_dir, "convert.kaldi.txt", text.encode(), origin)

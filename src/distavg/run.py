@@ -48,10 +48,12 @@ class Job(NamedTuple):
 
 
 @contextlib.contextmanager
-def start(options: Options, group: "ProcessGroup | Communicator | None" = None) -> Iterator["Run"]:
+def start(
+    options: Options, group: "ProcessGroup | Communicator | None" = None, catalog: Catalog | None = None
+) -> Iterator["Run"]:
     """In a group, every rank takes the same steps, and one rank's error is raised on all."""
     with connect(options, group) as comm, comm.sharing_failures():
-        yield Run(options, comm)
+        yield Run(options, comm, catalog)
 
 
 class Run:
@@ -118,7 +120,9 @@ class Run:
         )
         with readers:
             error = relative_error(updates, output.choice.coefficients, readers.get, self.comm.meter.advance)
-        return choosing.judge(output.template.approximation, error, output.choice.path)
+        return choosing.judge(
+            output.template.approximation, error, output.choice.path, plan.selection.is_for_a_model
+        )
 
     def plan_alone(
         self, selection: Selection, scope: Scope = Scope.ALL, reads_weights: bool = True
@@ -217,7 +221,7 @@ def _summarize(output: OutputPlan, target: Target, selection: Selection) -> Outp
     slots = list(dict.fromkeys(target.sink.slots))
     return Output(
         path=redact(target.path),
-        checkpoints=summary.contributions(output, selection.sources),
+        checkpoints=summary.contributions(output.choice, selection.sources),
         reference=redact(selection.sources[output.choice.reference].file.path),
         entries=summary.entries(output.template, slots, target.has_envelope) + target.members,
         bytes=target.sink.size,

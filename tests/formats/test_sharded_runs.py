@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 import torch
 import torch.distributed.checkpoint as dcp
-from helpers import assert_is_sum, command, files_under, load, load_anything, notices, torchrun
+from helpers import assert_is_sum, command, files_under, load, load_anything, notices, torchrun, watched
 
 import distavg
 
@@ -69,6 +69,12 @@ OWN_LAYOUTS = {
     "megatron-dist": dcp_tensors,
     "megatron-ranks": megatron_ranks,
 }
+
+
+@pytest.mark.parametrize("name", OWN_LAYOUTS)
+def test_a_watch_of_a_run_that_keeps_one(real_runs, name):
+    watched(real_runs / name / "run", "out")
+    assert_is_mean(OWN_LAYOUTS[name]("out"), real_runs / name)
 
 
 @pytest.mark.parametrize("name", OWN_LAYOUTS)

@@ -118,9 +118,10 @@ def test_layouts(framework):
 
 
 def test_the_main_section(save_run):
-    from distavg.workflows.in_memory import read_weights
+    def read_weights(run):
+        return distavg.greedy_soup(run, len).state_dict
 
-    assert read_weights(save_run([{"model_ema": {"w": t(1)}, "model": {"w": t(2)}}]))[0] == {"w": t(2)}
+    assert read_weights(save_run([{"model_ema": {"w": t(1)}, "model": {"w": t(2)}}])) == {"w": t(2)}
     with pytest.raises(distavg.InputError, match="G, D, and none is the main one"):
         read_weights(save_run([{"G": {"a.b": t(1)}, "D": {"a.b": t(2)}}]))
 

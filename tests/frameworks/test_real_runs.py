@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from helpers import assert_is_sum, command, load, load_anything, notices, unpacked
+from helpers import assert_is_sum, command, load, load_anything, notices, unpacked, watched
 
 import distavg
 
@@ -53,6 +53,19 @@ def test_the_last_and_the_best_two(real_runs, toolkit, choice, given):
     floats = [name for name, tensor in states[0].items() if tensor.is_floating_point()]
     assert floats
     for name in floats:
+        assert_is_sum(found[name], [state[name] for state in states])
+
+
+@pytest.mark.parametrize("toolkit", TOOLKITS)
+def test_a_watch_of_a_run_that_keeps_one(real_runs, toolkit):
+    run, truth = real_runs / toolkit / "run", json.loads((real_runs / toolkit / "truth.json").read_text())
+    paths = [str(run / row["path"]) for row in truth["checkpoints"]]
+    (plan,) = distavg.plan(run).outputs
+    numbers = [paths.index(each.path) for each in plan.checkpoints]
+    states = [load(real_runs / toolkit / "truth" / f"{k}.safetensors") for k in numbers]
+    watched(run, plan.path)
+    found = weights_in(plan.path, truth["weights"])
+    for name in (name for name, tensor in states[0].items() if tensor.is_floating_point()):
         assert_is_sum(found[name], [state[name] for state in states])
 
 

@@ -6,6 +6,7 @@ import json
 import os
 import pickle
 import re
+import shutil
 import socket
 import subprocess
 import sys
@@ -93,6 +94,17 @@ def corrupt(path):
 def averaged(inputs, output="out.pt", **options):
     distavg.average(inputs, output, force=True, **options)
     return load(output)
+
+
+def watched(inputs, output, **options):
+    """Let a run's checkpoints appear one by one in `live/`, each taking the place of the one before."""
+    for checkpoint in distavg.plan(inputs).outputs[0].checkpoints:
+        shutil.rmtree("live", ignore_errors=True)
+        copy = Path("live", Path(checkpoint.path).relative_to(inputs))
+        copy.parent.mkdir(parents=True)
+        (shutil.copytree if os.path.isdir(checkpoint.path) else shutil.copy)(checkpoint.path, copy)
+        report = distavg.update("live", output, **options)
+    return report
 
 
 def chosen(inputs, **options):

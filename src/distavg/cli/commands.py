@@ -15,6 +15,8 @@ from distavg.cli.process import Process
 from distavg.errors import spelled
 
 if TYPE_CHECKING:
+    from types import ModuleType
+
     from distavg.report import Report
     from distavg.run import Progress
 
@@ -23,6 +25,7 @@ _GROUPS = {
     "Coefficients": declared.MethodOptions.__annotations__.keys(),
     "Entries": {"only", "like", "max_shard_size", *declared.ContentOptions.__annotations__},
 }
+_OF_ONE_PROCESS = [name for name in declared.FLAGS if name not in ("backend", "parallel")]
 _SETTINGS = {"help_option_names": ["-h", "--help"], "max_content_width": 110}
 
 
@@ -66,7 +69,15 @@ _json = click.option("--json", "as_json", is_flag=True, help="Print the result a
 
 
 def _print_json(value: Any) -> None:
-    terminal.answer(*json.dumps(dataclasses.asdict(value), indent=2).split("\n"))
+    """JSON has no NaN and no infinity, so those become null."""
+    fields = json.loads(json.dumps(dataclasses.asdict(value)), parse_constant=lambda _: None)
+    terminal.answer(*json.dumps(fields, indent=2).split("\n"))
+
+
+def _plots() -> "ModuleType":
+    from distavg.cli import plot
+
+    return plot
 
 
 def _run(
@@ -115,8 +126,12 @@ def average(
       distavg run/ --method step-ema --decay 0.999,0.9999 -o 'ema-{decay}.pt'
       torchrun --nproc_per_node 8 -m distavg paths.txt
 
-    `distavg inspect` describes a checkpoint or a run. `distavg split`, `part` and `merge` do one
-    average as independent jobs. Each has its own --help.
+    \b
+    Further commands, each with its own --help:
+      distavg search               find the average that your own evaluation scores best
+      distavg watch                keep an average up to date beside a training job
+      distavg inspect              describe a checkpoint or a run
+      distavg split, part, merge   do one average as independent jobs
     """
     from distavg.cli import render
 
@@ -148,16 +163,110 @@ def inspect(
 
     if not process.speaks:
         return
+    if plot:
+        _plots().check(plot)
     found = distavg.inspect(inputs, **options)
     if plot:
-        from distavg.cli.plot import plot as draw
-
         process.catch_signals()
-        draw(found, plot)
+        _plots().of_run(found, plot)
     if as_json:
         _print_json(found)
     else:
         terminal.show(*inspection.lines(found))
+
+
+@_command(_OF_ONE_PROCESS)
+@_inputs
+@click.option("--eval", "command", required=True, metavar="COMMAND", help="Prints the score of the path {}.")
+@click.option("--goal", type=click.Choice(["min", "max"]), required=True, help="Which end is best.")
+@click.option("-o", "--output", required=True, metavar="PATH", help="For the winner.")
+@click.option("--greedy", is_flag=True, help="Build a greedy soup.")
+@_json
+@click.option("--plot", metavar="FILE", help="Draw the candidates' scores.")
+def search(
+    process: Process, inputs: tuple[str, ...], command: str, as_json: bool, plot: str | None, **options: Any
+) -> None:
+    """Evaluate candidate averages with your own command, and keep the winner.
+
+    \b
+      distavg search run/ --eval 'python eval.py {}' --goal min -o best.pt
+
+    COMMAND is split as a shell would split it, but no shell runs. Its score is the last line of its stdout.
+    The candidates are a sweep's, or else the last 2, 4, 8, ... and all. The newest checkpoint always takes
+    part, and with --metric so does the best. A search that was killed goes on where it stopped.
+    """
+    from distavg.cli import search as render
+    from distavg.workflows.search.command import Command
+
+    if not process.speaks:
+        return
+    if plot:
+        _plots().check(plot)
+    evaluate, heading = Command(command, process.environment), [render.HEADING]
+    process.catch_signals()
+    process.collect_garbage()
+
+    def progress(trial: "distavg.Trial") -> None:
+        terminal.say(*heading, render.row(trial))
+        heading.clear()
+
+    found = distavg.search(inputs, evaluate, progress=progress, **options)
+    terminal.say(*render.conclusion(found))
+    if plot:
+        _plots().of_search(found, plot)
+    if as_json:
+        _print_json(found)
+    else:
+        terminal.answer(str(found.output))
+
+
+@_command(_OF_ONE_PROCESS)
+@click.argument("run", nargs=-1, required=True, metavar="RUN")
+@click.option("-o", "--output", required=True, metavar="PATH", help="Its state lies in PATH.state.")
+@click.option("--once", is_flag=True, help="Update it, and end.")
+@click.option(
+    "--interval",
+    type=click.FloatRange(0, 1e6),
+    default=10,
+    metavar="SECONDS",
+    help="Between looks at the run. Default: 10.",
+)
+@click.option("--skip-earlier", is_flag=True, help="After a restart, pass over the steps that are counted.")
+@_json
+def watch(
+    process: Process, run: tuple[str, ...], once: bool, interval: float, as_json: bool, **options: Any
+) -> None:
+    """Keep the average of every checkpoint that appears in RUN, also of those that training deletes.
+
+    \b
+      distavg watch run/ -o mean.pt
+      distavg watch run/ --method step-ema --decay 0.999,0.9999 -o 'ema-{decay}.pt'
+
+    It goes on until it is stopped, and can be killed and started again at any time. With --last or --best
+    there is no state, and the output follows that selection.
+    """
+    from distavg.cli import render
+    from distavg.workflows.watch import steps
+
+    if not process.speaks:
+        return
+    process.catch_signals()
+    process.collect_garbage()
+    reports = [steps.update(run, **options)] if once else steps.watch(run, interval=interval, **options)
+    said: set[str] | None = None
+    for report in reports:
+        is_first = said is None
+        written = [output for output in report.outputs if is_first or not output.already_done]
+        notices = [notice for notice in report.notices if notice not in (said or ())]
+        said = set(report.notices) | (set() if written else said or set())
+        if lines := list(
+            render.update(dataclasses.replace(report, outputs=written, notices=notices), is_first)
+        ):
+            terminal.say(*lines)
+        if as_json and (written or once):
+            _print_json(report)
+        elif written:
+            terminal.answer(*(output.path for output in written))
 
 
 @_command(declared.FLAGS)
@@ -209,4 +318,4 @@ def merge(process: Process, folder: str, force: bool, as_json: bool) -> None:
         _run(process, lambda progress: parts.merge(folder, progress, force), as_json)
 
 
-OTHERS = {"inspect": inspect, "split": split, "part": part, "merge": merge}
+OTHERS = {"search": search, "watch": watch, "inspect": inspect, "split": split, "part": part, "merge": merge}

@@ -47,6 +47,8 @@ def _lines(found: Inspection, width: int) -> Iterator[str]:
         yield f"  optimizer state: {listing(found.optimizers)}"
     if record := found.record:
         yield f"An average by distavg ({_as_typed(record.get('options')) or 'with the defaults'}):"
+        if "score" in record:
+            yield f"  It won a search, with the score {record['score']}."
         recorded = [each for each in record.get("checkpoints", ()) if isinstance(each, dict)]
         columns = ("path", "step", "coefficient")
         yield from table([columns, *([each.get(column) for column in columns] for each in recorded)])
@@ -60,9 +62,7 @@ def _lines(found: Inspection, width: int) -> Iterator[str]:
 
 
 def _as_typed(options: object) -> str:
-    pairs = options.items() if isinstance(options, dict) else ()
-    texts = {name: ",".join(map(str, value)) if isinstance(value, list) else value for name, value in pairs}
-    return str(Advice((), texts))
+    return str(Advice((), options)) if isinstance(options, dict) else ""
 
 
 def _checkpoints(found: Inspection, names: list[str], width: int) -> Iterator[str]:

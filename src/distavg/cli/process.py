@@ -29,6 +29,7 @@ class Process:
         self.is_launched = {"RANK", "WORLD_SIZE", "MASTER_ADDR"} <= os.environ.keys()
         self.comm: Communicator | None = None
         self.signalled: str | None = None
+        self.environment = dict(os.environ)  # As it came, for a command of the user's.
         self._is_ending = False
         _open_standard_streams()
         _handle(signal.SIGINT, lambda *_: self.interrupted("SIGINT"))  # There is nothing to clean up yet.

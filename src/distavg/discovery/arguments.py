@@ -1,7 +1,7 @@
 """What the inputs, taken together, show of a shell's expansion or of a slip."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from functools import lru_cache
 
 from distavg import frameworks, storage
@@ -9,9 +9,26 @@ from distavg.discovery import folders, names
 from distavg.discovery.alike import grouped, likeness
 from distavg.discovery.candidates import Candidate
 from distavg.discovery.list_files import Line
-from distavg.errors import Advice, InputError, MissingFileError, listing
+from distavg.errors import Advice, InputError, MissingFileError, NoInputsError, UsageError, listing
 from distavg.formats.registry import SUFFIX
+from distavg.options import Inputs
 from distavg.storage import File, paths
+
+
+def as_texts(inputs: Inputs) -> list[str]:
+    is_several = isinstance(inputs, Iterable) and not isinstance(inputs, str | bytes | Mapping)
+    given = list(inputs) if is_several else [inputs]  # type: ignore[arg-type]
+    if not given:
+        raise NoInputsError("There are no checkpoints to average: the list of inputs is empty.")
+    texts = []
+    for path in given:
+        if not isinstance(path, str | os.PathLike):
+            raise UsageError(
+                f"The inputs must be paths, and one is of the type {type(path).__name__}. distavg streams "
+                "from files: save each state dict with torch.save, and pass those paths."
+            )
+        texts.append(os.fspath(path))
+    return texts
 
 
 def whole_folder(given: Sequence[str]) -> File | None:

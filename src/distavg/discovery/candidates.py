@@ -2,11 +2,12 @@
 
 from dataclasses import dataclass, field
 
+from distavg.discovery import names
 from distavg.discovery.names import Name
 from distavg.errors import InputError
 from distavg.frameworks.base import TrainingInfo
 from distavg.report import PassedOver
-from distavg.storage import File
+from distavg.storage import File, paths
 
 
 @dataclass(eq=False)
@@ -27,6 +28,22 @@ class Candidate:
     twins: list[File] = field(default_factory=list)  # Those that it stands for.
     given_scores: dict[str, float] = field(default_factory=dict)  # They win over those in `info`.
     given_doubts: dict[str, str] = field(default_factory=dict)
+    # Its step, epoch and time as it gives them by itself, before it is seen among others.
+    own_position: tuple[int | None, int | None, tuple[float, ...]] = (None, None, ())
+
+    @classmethod
+    def named(cls, file: File) -> "Candidate":
+        """With no more than its path says."""
+        name = names.of_file(file)
+        return cls(file, name, TrainingInfo(*name.position, name.time), run=cls.run_of(file, name))
+
+    @staticmethod
+    def run_of(file: File, name: Name) -> str:
+        """The folder above those that are part of its name."""
+        folder = paths.parent(file.path)
+        for _ in range(name.pattern.text.count("/")):
+            folder = paths.parent(folder)
+        return folder
 
     @property
     def is_numbered(self) -> bool:

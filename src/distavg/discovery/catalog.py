@@ -19,7 +19,6 @@ from distavg.formats.base import no_weights
 from distavg.formats.blocks import Stored
 from distavg.formats.checkpoint import Checkpoint, Extents, Form, Need
 from distavg.formats.headers import nesting
-from distavg.frameworks.base import TrainingInfo
 from distavg.options import Declared, Options, declared_sections
 from distavg.storage import File, manifest, paths
 
@@ -46,16 +45,24 @@ class Index(NamedTuple):
 
 
 class Catalog:
-    """`tick` is called for each checkpoint that is read. Scores take further reads, so ask for them."""
+    """`tick` is called for each checkpoint that is read. Scores take further reads, so ask for them.
+
+    `recall` gives what is known of a checkpoint from an earlier look, which then need not be read.
+    """
 
     def __init__(
-        self, options: Options, tick: Callable[[], None] = lambda: None, scores: bool = False
+        self,
+        options: Options,
+        tick: Callable[[], None] = lambda: None,
+        scores: bool = False,
+        recall: Callable[[File], Candidate | None] = lambda _: None,
     ) -> None:
         self.declared = declared_sections(options)
         self.wants_scores = scores or bool(options["metric"])
         self.listings = Listings()
-        self._tick = tick
+        self._tick, self._recall = tick, recall
         self._candidates: dict[str, Candidate] = {}
+        self._recalled: set[str] = set()
         self._indexes: dict[str, Index] = {}
         self._schemas: dict[int, list[Schema]] = {}
         self._neighbours: dict[str, Any] = {}
@@ -64,16 +71,19 @@ class Catalog:
 
     def candidate(self, file: File) -> Candidate:
         """What selection needs to know. What is wrong with the checkpoint is noted, and not raised."""
-        if file.path not in self._candidates:
+        if not self.recalls(file) and file.path not in self._candidates:
             self._candidates[file.path] = self._read_candidate(file)
         return self._candidates[file.path]
 
+    def recalls(self, file: File) -> bool:
+        if file.path not in self._recalled and (candidate := self._recall(file)):
+            self._candidates[file.path] = candidate
+            self._recalled.add(file.path)
+        return file.path in self._recalled
+
     @footprint.one_checkpoint()
     def _read_candidate(self, file: File) -> Candidate:
-        name, folder = names.of_file(file), paths.parent(file.path)
-        candidate = Candidate(file, name, TrainingInfo(*name.position, name.time), run=folder)
-        for _ in range(name.pattern.text.count("/")):  # Folders that are part of its name.
-            candidate.run = paths.parent(candidate.run)
+        candidate, folder = Candidate.named(file), paths.parent(file.path)
         checkpoint, files = None, {}
         try:
             if file.is_folder:
@@ -107,9 +117,10 @@ class Catalog:
                     listings=self.listings,
                     read_neighbour=self._neighbour,
                 )
-                candidate.info, candidate.states_position = training_info.read(evidence, name)
+                candidate.info, candidate.states_position = training_info.read(evidence, candidate.name)
         except InputError as error:
             candidate.problem = candidate.problem or _without_frames(error)
+        candidate.own_position = candidate.info.step, candidate.info.epoch, candidate.info.time
         return candidate
 
     def _read(self, file: File, need: Need, children: dict[str, File] | None = None) -> Checkpoint:

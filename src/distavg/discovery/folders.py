@@ -52,6 +52,8 @@ class Folders:
         return has_marker or registry.detect_folder(children) is not None
 
     def is_checkpoint(self, folder: File) -> bool:
+        if self._catalog.recalls(folder):
+            return True
         name = paths.name(paths.absolute(folder.path))
         is_step, is_declared = names.is_step_folder(name), self.is_declared(folder)
         is_by_name = is_step or name.isdigit() or names.is_named_as_file(name)

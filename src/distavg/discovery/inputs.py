@@ -1,12 +1,13 @@
 """From what the user typed to the checkpoints that it stands for. Discovery starts here."""
 
-import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from distavg import frameworks, limits, storage
-from distavg.discovery import alike, list_files, logs, runs, screening, search, snapshots
+from distavg.discovery import alike, list_files, logs, places, runs, screening, snapshots
 from distavg.discovery.arguments import (
+    as_texts,
     refuse_members,
     refuse_missing,
     refuse_pieces,
@@ -18,7 +19,7 @@ from distavg.discovery.candidates import Candidate, Found
 from distavg.discovery.catalog import Catalog
 from distavg.discovery.folders import Folders
 from distavg.discovery.list_files import Line
-from distavg.discovery.search import Place
+from distavg.discovery.places import Place
 from distavg.discovery.series import SeriesFinder
 from distavg.discovery.twins import Twins
 from distavg.errors import InputError, NoInputsError, listing
@@ -42,14 +43,27 @@ class _Input:
         return [candidate for _, candidates in self.places for candidate in candidates]
 
 
+class Arguments(NamedTuple):
+    """The inputs, with globs matched and lists read."""
+
+    lines: list[Line]
+    list_files: list[File]
+
+
 def find_checkpoints(inputs: Inputs, catalog: Catalog, options: Options) -> Found:
-    found = Found()
-    lines = _lines(inputs, found)
+    return checkpoints_in(read_arguments(inputs), catalog, options)
+
+
+def checkpoints_in(
+    arguments: Arguments, catalog: Catalog, options: Options, earlier: Sequence[Candidate] = ()
+) -> Found:
+    """`earlier` ones of the run, which may be gone, help to tell what the numbers in names count."""
+    found, lines = Found(protected=list(arguments.list_files)), arguments.lines
     given = _Gatherer(catalog, found).inputs_of(lines)
     everything = [candidate for one in given for candidate in one.candidates]
     if len(everything) > limits.CHECKPOINTS:
         raise InputError(f"There are more than the limit of {limits.CHECKPOINTS:,} checkpoints.")
-    alike.interpret_numbers(everything)
+    alike.interpret_numbers(list(dict.fromkeys([*earlier, *everything])))
     if catalog.wants_scores:
         _add_scores(given, catalog)
     given_scores = None
@@ -77,21 +91,15 @@ def find_checkpoints(inputs: Inputs, catalog: Catalog, options: Options) -> Foun
     return found
 
 
-def _lines(inputs: Inputs, found: Found) -> list[Line]:
-    arguments = [
-        os.fspath(given) for given in ([inputs] if isinstance(inputs, str | os.PathLike) else inputs)
-    ]
-    if not arguments:
-        raise NoInputsError("There are no checkpoints to average: the list of inputs is empty.")
-    if folder := whole_folder(arguments):
-        return [Line(folder.path, [folder])]
-    lines: list[Line] = []
-    for list_file, its_lines in storage.each(_lines_of, arguments, arguments[0]):
-        lines += its_lines
-        if list_file:
-            found.protected.append(list_file)
+def read_arguments(inputs: Inputs) -> Arguments:
+    """A list may come through a pipe, so this can be done only once."""
+    typed = as_texts(inputs)
+    if folder := whole_folder(typed):
+        return Arguments([Line(folder.path, [folder])], [])
+    read = storage.each(_lines_of, typed, typed[0])
+    lines = [line for _, its_lines in read for line in its_lines]
     refuse_missing(lines)
-    return lines
+    return Arguments(lines, [list_file for list_file, _ in read if list_file])
 
 
 def _lines_of(argument: str) -> tuple[File | None, list[Line]]:
@@ -122,7 +130,7 @@ class _Gatherer:
 
     def inputs_of(self, lines: list[Line]) -> list[_Input]:
         folders = [file for line in lines for file in line.matches if file.is_folder]
-        self._checkpoints = set(search.checkpoints_among(folders, self._survey, is_listed=True))
+        self._checkpoints = set(places.checkpoints_among(folders, self._survey, is_listed=True))
         named = [
             line.matches[0] for line in lines if not line.is_glob and self._is_checkpoint(line.matches[0])
         ]
@@ -167,7 +175,7 @@ class _Gatherer:
     def _run_in(self, folder: File, text: str, weight: float | None = None) -> _Input:
         self._found.run_folders.append(folder)
         run = _Input(text, searched=folder, weight=weight)
-        for place in search.places_in(folder, self._survey):
+        for place in places.places_in(folder, self._survey):
             candidates = self._read(place.files, in_order=True)
             for candidate in candidates:
                 candidate.run = folder.path

@@ -5,7 +5,7 @@ from typing import NamedTuple
 from distavg.discovery import globs, names
 from distavg.discovery.alike import grouped, likeness
 from distavg.discovery.candidates import Candidate, Found
-from distavg.discovery.search import Place
+from distavg.discovery.places import Place
 from distavg.errors import Advice, InputError
 
 

@@ -12,7 +12,7 @@ from distavg.engine.arrays.base import Array, Arrays
 from distavg.engine.buckets import Piece
 from distavg.engine.reading import read_piece
 from distavg.engine.source_reader import SourceReader
-from distavg.errors import Advice, InputError
+from distavg.errors import Advice, InputError, NotFiniteError
 from distavg.formats.dtypes import DTYPES
 from distavg.planning.tasks import Row
 
@@ -52,7 +52,7 @@ def _mended(
         source = reader(int(suspects.culprit[index]))
         source.check_unchanged()
         what = "a NaN" if np.isnan(suspects.culprits_value[index]) else "an infinity"
-        raise InputError(
+        raise NotFiniteError(
             f"{source.path}: {_name_at(piece, suspects.places[index])!r} holds {what} that the other "
             "checkpoints do not share. Did the run diverge? Leave that checkpoint out."
         )

@@ -78,6 +78,10 @@ class Form:
         """The member that has a section, and that file's form. A checkpoint that is one file has no name."""
         return "", self
 
+    def config(self, name: str) -> Any:
+        """The side file of that name, parsed, or None."""
+        return None
+
     def rewrite_config(self, name: str, config: Any) -> None:
         """Write this in place of the side file of that name."""
         raise NotImplementedError

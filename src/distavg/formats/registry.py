@@ -23,6 +23,7 @@ FILE_FORMATS: list[FileFormat] = [
     members.TAR,
 ]
 FOLDER_FORMATS: list[FolderFormat] = [members.DCP_FOLDER, members.HUGGING_FACE, members.FOLDER]
+PLAIN_FORMAT = torch_save.ZIP.name  # It holds any tree.
 _NEVER_WRITTEN = (
     ".onnx",
     ".gguf",
@@ -53,6 +54,11 @@ def detect_folder(names: Collection[str]) -> FolderFormat | None:
 
 def shards_among(files: dict[str, File]) -> set[str]:
     return {name for known in FOLDER_FORMATS for name in known.shards(files)}
+
+
+def lacks_index(names: Collection[str]) -> bool:
+    """Whether a folder has shards that need an index, which is written last, and does not have it."""
+    return members.has_shards_for_an_index(names) and detect_folder(names) is None
 
 
 def read(file: File, need: Need = Need.WEIGHTS, children: dict[str, File] | None = None) -> Checkpoint:

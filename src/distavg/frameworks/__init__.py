@@ -84,7 +84,6 @@ is_counter, is_derived, is_scaled = _TensorKind("counters"), _TensorKind("derive
 OPTIONAL, PACKED = _pattern("optional"), _pattern("packed")
 PACKED_CONTAINERS = _pooled("packed_containers")
 OPAQUE, VARIANCES, PADDED = _pooled("opaque"), _pooled("variances"), _pooled("padded")
-RENAMING = [framework.name for framework in ALL if framework.renames_tensors]
 
 ADAPTER_CONFIGS = _pooled("adapter_configs")
 TOKENIZER_FILE = _pattern("tokenizer_files")

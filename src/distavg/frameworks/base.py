@@ -135,7 +135,6 @@ class Framework(NamedTuple):
     packed_containers: tuple[str, ...] = ()  # In the names of entries that hold one quantized layer.
     packed: Patterns = ()  # Integer tensors that hold quantized weights.
     scaled: tuple[TensorNames, ...] = ()  # float8 tensors that mean nothing without their scale.
-    renames_tensors: bool = False  # Whether its saved names differ from those in the live model.
 
     # Adapters, configs and metadata.
     adapter_configs: tuple[str, ...] = ()  # Files that describe an adapter.

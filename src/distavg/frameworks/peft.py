@@ -20,7 +20,7 @@ _HARMLESS_VARIANTS = ("use_rslora", "eva_config", "runtime_config", "megatron_co
 _COVERAGE = ("target_modules", "exclude_modules", "layers_to_transform", "layers_pattern")
 # Settings that leave what a trained adapter computes as it is.
 OF_TRAINING = re.compile(r".*dropout|base_model_name_or_path|revision|auto_mapping|inference_mode|.*_version")
-OF_SCALE = ("r", "lora_alpha", "rank_pattern", "alpha_pattern", "use_rslora")
+_OF_SCALE = ("r", "lora_alpha", "rank_pattern", "alpha_pattern", "use_rslora")
 MUST_AGREE = ("lora_bias", "alora_invocation_tokens", "layer_replication", "trainable_token_indices")
 UNMERGEABLE = ("alora_invocation_tokens", "layer_replication")
 
@@ -46,6 +46,11 @@ def scale(config: Mapping[str, Any], module: str, rank: int) -> float:
     return alpha / (math.sqrt(rank) if config.get("use_rslora") else rank)
 
 
+def other_scale(ours: Mapping[str, Any], theirs: Mapping[str, Any]) -> str | None:
+    """A setting by which two configs scale the same factors differently."""
+    return next((key for key in _OF_SCALE if (ours.get(key) or None) != (theirs.get(key) or None)), None)
+
+
 def restated(config: Mapping[str, Any], ranks: Mapping[str, int], covers_more: bool) -> dict[str, Any]:
     """The config of an adapter whose modules have these ranks. Its alphas stay."""
     ((usual, _),) = Counter(ranks.values()).most_common(1)
@@ -56,9 +61,42 @@ def restated(config: Mapping[str, Any], ranks: Mapping[str, int], covers_more: b
     return {**config, **changes}
 
 
+def active_adapter(model: Any) -> str | None:
+    """Of a live model that PEFT has wrapped, or has put an adapter into."""
+    if not (configs := getattr(model, "peft_config", None)):
+        return None
+    active = getattr(model, "active_adapters", list(configs))
+    return str((active() if callable(active) else active)[0])
+
+
+def live_config(model: Any) -> dict[str, Any]:
+    return dict(vars(model.peft_config[active_adapter(model)]))
+
+
+def live_state(model: Any) -> tuple[dict[str, Any], dict[str, Any]]:
+    """The adapter's own tensors under the names that PEFT saves, and the rest, which it may save too."""
+    import peft  # The model came from it.
+
+    whole = model.state_dict(keep_vars=True)
+    # By default it would ask the hub whether the base's embeddings were resized.
+    adapter = peft.get_peft_model_state_dict(
+        model, whole, str(active_adapter(model)), save_embedding_layers=False
+    )
+    if isinstance(model, peft.PeftModel):
+        return adapter, whole
+    adapter, whole = ({PREFIX + name: value for name, value in state.items()} for state in (adapter, whole))
+    return adapter, whole
+
+
+def load(model: Any, values: Mapping[str, Any]) -> None:
+    """Some tensors of an adapter, under the names that PEFT saves."""
+    import peft
+
+    peft.set_peft_model_state_dict(model, {**live_state(model)[0], **values}, str(active_adapter(model)))
+
+
 FRAMEWORK = Framework(
     "PEFT",
-    renames_tensors=True,
     model_stems=("adapter_model",),
     adapter_stems=("adapter_model",),
     adapter_configs=(CONFIG,),

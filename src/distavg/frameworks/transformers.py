@@ -1,7 +1,50 @@
 """transformers, and its Trainer."""
 
+import sys
+from typing import Any
+
 from distavg.frameworks import conventions
 from distavg.frameworks.base import Evidence, Framework, TrainingInfo
+
+CONFIG = "config.json"
+RENAMED = (
+    "If its library renames tensors as it loads them, as transformers does for mixtures of experts, let that "
+    "library load a file: distavg.search without model= hands over paths, and distavg.average writes one."
+)
+
+
+def empty_model(config: Any) -> Any:
+    """The model that a config names, with the ties that its files omit. Call it on the meta device.
+
+    None, unless the program has imported transformers, and that has the class. No code is fetched.
+    """
+    library = sys.modules.get("transformers")
+    if library is None or not isinstance(config, dict) or not config.get("architectures"):
+        return None
+    model_class: Any = getattr(library, str(config["architectures"][0]), None)
+    if library.PreTrainedModel not in getattr(model_class, "__mro__", ()):
+        return None
+    try:
+        return model_class(model_class.config_class.from_dict(_without_downloads(config)))
+    except Exception:  # Another version wrote it, or it needs a package. Its tensors then stay as saved.
+        return None
+
+
+def saved_names(model: Any) -> set[str]:
+    """Those that `save_pretrained` would write, tied ones too."""
+    revert = getattr(sys.modules.get("transformers.core_model_loading"), "revert_weight_conversion", None)
+    return set(revert(model, model.state_dict()) if revert else model.state_dict())
+
+
+def _without_downloads(config: Any) -> Any:
+    """Without the settings that can name a kernel or a backbone on the hub."""
+    if not isinstance(config, dict):
+        return config
+    return {
+        key: False if key == "use_pretrained_backbone" else _without_downloads(value)
+        for key, value in config.items()
+        if "_implementation" not in key
+    }
 
 
 def _describe(evidence: Evidence, info: TrainingInfo) -> None:

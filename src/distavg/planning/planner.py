@@ -64,7 +64,7 @@ class Planner:
         header = self._headers[choice.reference]
         if self._scope is Scope.SAMPLE:
             return self._plain(choice.reference)
-        sections = choosing.sections_of(header, self._only(inputs))
+        sections = choosing.sections_of(header.adapters, self._only(inputs))
         choosing.check_options(options, bool(sections), self._path(choice.reference))
         by_factors = options["factors"] or options["keep_optimizer"] or not sections
         if by_factors and header.adapters:
@@ -171,7 +171,8 @@ class Planner:
         structure = find_structure(reference, declared_sections(self._options))
         form = reference.form if only is None else reference.form.of_section(only)
         keeps_form = self._scope is Scope.ALL and self._catalog.is_written_as(choice.path, form)
-        is_for_a_model = self._scope is Scope.MAIN_SECTION or bool(self._selection.like)
+        selection = self._selection
+        is_for_a_model = self._scope is Scope.MAIN_SECTION or selection.is_for_a_model or bool(selection.like)
         found = {section: choosing.read(inputs, section) for section in sections}
         combinations = [
             Combination(

@@ -5,7 +5,7 @@ import json
 from collections.abc import Sequence
 from typing import Any
 
-from distavg.options import FLAGS, RunOptions, weights_by_glob
+from distavg.options import FLAGS, Options, RunOptions, weights_by_glob
 from distavg.selection.choices import Choice, Selection
 from distavg.storage import File, paths
 
@@ -18,20 +18,11 @@ def make(
     """`files` has each source's files. The digest tells them from all others, or is None if nothing can."""
     numbers = [*choice.coefficients, *([] if selection.base is None else [selection.base])]
     names = paths.relative_names([selection.sources[number].file.path for number in choice.coefficients])
-    options = {
-        name: value
-        for name, value in choice.options.items()
-        if name not in RunOptions.__annotations__ and value not in (FLAGS[name].default, [])
-    }
-    if selection.base is not None:
-        options["base"] = paths.name(selection.sources[selection.base].file.path)
-    for name in options.keys() & {"scores", "reference", "like"}:  # Their paths are no one else's business.
-        options[name] = paths.name(given) if isinstance(given := options[name], str) else "(a mapping)"
     checkpoints = [
         {"path": name, "step": selection.sources[number].step, "coefficient": coefficient}
         for name, (number, coefficient) in zip(names, choice.coefficients.items(), strict=True)
     ]
-    record = {"version": VERSION, "checkpoints": checkpoints, "options": options}
+    record = {"version": VERSION, "checkpoints": checkpoints, "options": stated_options(choice.options)}
     if choice.overrides:
         record["weights_for"] = [
             {"glob": glob, "coefficients": list(row.values())}
@@ -41,6 +32,18 @@ def make(
         record["adapter"] = adapter
     inputs = [fingerprint(selection.sources[number].file, files[number]) for number in numbers]
     return record | {"digest": None if None in inputs else digest([record, inputs])}
+
+
+def stated_options(given: Options) -> dict[str, Any]:
+    """Those that bear on the result, and are not the defaults. Paths are no one else's business."""
+    options = {
+        name: value
+        for name, value in given.items()
+        if name not in RunOptions.__annotations__ and value not in (FLAGS[name].default, [])
+    }
+    for name in options.keys() & {"base", "scores", "reference", "like"}:
+        options[name] = paths.name(path) if isinstance(path := options[name], str) else "(a mapping)"
+    return options
 
 
 def fingerprint(checkpoint: File, files: Sequence[File]) -> str | None:

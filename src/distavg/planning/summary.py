@@ -8,11 +8,11 @@ from distavg.errors import listing, redact
 from distavg.formats.blocks import byte_size
 from distavg.formats.contents import Slot
 from distavg.formats.dtypes import SUMMABLE
-from distavg.planning.output_plan import OutputPlan, RunPlan, Template, TensorPlan
+from distavg.planning.output_plan import RunPlan, Template, TensorPlan
 from distavg.planning.rules import Rule
 from distavg.planning.tasks import Task
 from distavg.report import Contribution, EntrySummary, Output, Plan
-from distavg.selection.choices import Source
+from distavg.selection.choices import Choice, Source
 
 _MOST_NAMES = 20
 
@@ -33,9 +33,9 @@ def of_run(plan: RunPlan, outputs: list[Output], tasks: list[Task], more_notices
     )
 
 
-def contributions(output: OutputPlan, sources: Sequence[Source]) -> list[Contribution]:
+def contributions(choice: Choice, sources: Sequence[Source]) -> list[Contribution]:
     found = []
-    for number, coefficient in output.choice.coefficients.items():
+    for number, coefficient in choice.coefficients.items():
         source = sources[number]
         found.append(
             Contribution(redact(source.file.path), source.step, source.epoch, source.score, coefficient)

@@ -3,10 +3,11 @@
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from distavg import storage
 from distavg.options import Options
 from distavg.report import PassedOver
 from distavg.selection.methods import sums_to_one
-from distavg.storage import File
+from distavg.storage import File, paths
 
 
 class Source(NamedTuple):
@@ -45,6 +46,15 @@ class Selection:
     run_folders: list[File] = field(default_factory=list)  # The folders that were searched.
     like: File | None = None
     metric: str | None = None  # What the sources' scores are of.
+    is_for_a_model: bool = (
+        False  # Whether it is judged in a live model. An adapter keeps its rank at any loss.
+    )
+
+    def add_base_and_like(self, options: Options) -> None:
+        if options["base"]:
+            self.add_base(storage.stat(paths.clean(options["base"])))
+        if options["like"]:
+            self.add_like(storage.stat(paths.clean(options["like"])))
 
     def add_base(self, base: File) -> None:
         self.base = len(self.sources)

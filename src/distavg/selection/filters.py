@@ -17,10 +17,7 @@ Unit = Literal["step", "epoch"]
 
 def narrow(candidates: list[Candidate], options: Options, notify: Notify) -> list[Candidate]:
     """The candidates come oldest first, and so does the result."""
-    candidates = _within(candidates, "min", "step", options["min_step"])
-    candidates = _within(candidates, "max", "step", options["max_step"])
-    candidates = _within(candidates, "min", "epoch", options["min_epoch"])
-    candidates = _within(candidates, "max", "epoch", options["max_epoch"])
+    candidates = within_bounds(candidates, options)
     moments = [[candidate] for candidate in candidates]
     if options["method"] == "posthoc-ema":  # The snapshots of one step count as one.
         moments = list(grouped(candidates, lambda candidate: candidate.info.step).values())
@@ -39,6 +36,13 @@ def narrow(candidates: list[Candidate], options: Options, notify: Notify) -> lis
         best = set(ranked[:count])
         candidates = [candidate for candidate in candidates if candidate in best]
     return candidates
+
+
+def within_bounds(candidates: list[Candidate], options: Options) -> list[Candidate]:
+    candidates = _within(candidates, "min", "step", options["min_step"])
+    candidates = _within(candidates, "max", "step", options["max_step"])
+    candidates = _within(candidates, "min", "epoch", options["min_epoch"])
+    return _within(candidates, "max", "epoch", options["max_epoch"])
 
 
 def _within(candidates: list[Candidate], end: End, unit: Unit, bound: int | None) -> list[Candidate]:
@@ -75,8 +79,8 @@ def _check_enough(found: int, wanted: int, option: str, options: Options, notify
         return
     shortage = f"{option} {wanted} found only {counted(found, 'checkpoint')} to choose from."
     if not found:
-        raise InputError(shortage)
+        raise NoInputsError(shortage)
     if not options["allow_fewer"]:
         fewer = Advice.use(allow_fewer=True)
-        raise InputError(f"{shortage} Pass {fewer} to average those.", advice=[fewer])
+        raise NoInputsError(f"{shortage} Pass {fewer} to average those.", advice=[fewer])
     notify(shortage)

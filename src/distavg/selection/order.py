@@ -23,7 +23,7 @@ def oldest_first(
         return candidates
     if options["order"] == "mtime":
         return sorted(candidates, key=_mtime)
-    _, positions = _positions(candidates)
+    _, positions = positions_of(candidates)
     if options["order"] == "step" and len(set(positions.values())) < len(candidates):
         by_time = Advice.use(order="mtime")
         raise InputError(
@@ -37,7 +37,7 @@ def oldest_first(
     return ordered
 
 
-def _positions(candidates: list[Candidate]) -> tuple[str, Positions]:
+def positions_of(candidates: list[Candidate]) -> tuple[str, Positions]:
     """By the best measure that all have, or else by the one that some have. And its name."""
     steps: Positions = {c: c.info.step for c in candidates if c.info.step is not None}
     epochs: Positions = {c: c.info.epoch for c in candidates if c.info.epoch is not None}
@@ -81,7 +81,7 @@ def _restart_in_each_epoch(candidates: list[Candidate]) -> bool:
 def require_known(candidates: list[Candidate], options: Options, needed_by: str) -> None:
     if options["order"] or len(candidates) < 2:
         return
-    unit, positions = _positions(candidates)
+    unit, positions = positions_of(candidates)
     unplaced = [candidate for candidate in candidates if candidate not in positions]
     which = listing(candidate.file.path for candidate in unplaced)
     averages = [c for c in candidates if c.is_average or names.is_named_as_average(paths.name(c.file.path))]

@@ -1,6 +1,7 @@
 """Order the candidates, narrow them down for each output, and weight them. Selection starts here."""
 
 import math
+from collections.abc import Collection
 
 from distavg import storage
 from distavg.discovery import metrics
@@ -61,10 +62,7 @@ def select(found: Found, variants: list[Variant], options: Options) -> Selection
         run_folders=found.run_folders,
         metric=metric,
     )
-    if options["base"]:
-        selection.add_base(storage.stat(paths.clean(options["base"])))
-    if options["like"]:
-        selection.add_like(storage.stat(paths.clean(options["like"])))
+    selection.add_base_and_like(options)
     return selection
 
 
@@ -87,15 +85,22 @@ def _reference(share: Share, options: Options) -> Candidate:
             [candidate for candidate, value in share.items() if value > 0] or list(filter(share.get, share))
         )[-1]
     path = paths.clean(options["reference"])
-    for key in (paths.absolute, storage.identity):
-        for candidate in share:
-            if any(key(file.path) == key(path) for file in (candidate.file, *candidate.twins)):
-                return candidate
+    if candidate := named(path, share):
+        return candidate
     selected = [candidate.file.path for candidate in share]
     raise InputError(
         f"--reference {path} is not among the selected checkpoints: {listing(selected)}.",
         advice=[Advice.use(reference=path) for path in selected[:5]],
     )
+
+
+def named(path: str, candidates: Collection[Candidate]) -> Candidate | None:
+    """The one at this path, or else with a twin there, or else the same file."""
+    for key in (paths.absolute, storage.identity):
+        for candidate in candidates:
+            if any(key(file.path) == key(path) for file in (candidate.file, *candidate.twins)):
+                return candidate
+    return None
 
 
 def _source(candidate: Candidate, metric: str | None) -> Source:

@@ -22,19 +22,15 @@ class Variant(NamedTuple):
 
 
 def expand(output: PathLike | None, options: Options) -> list[Variant]:
-    template = paths.clean(output) if output else None
-    if output and os.fspath(output).endswith("/"):  # The user means a folder, which is checked later.
-        template = f"{template}/"
-    swept = {name: values(options, name) for name in SWEEPS if values(options, name)}
+    template, swept = output_path(output), _swept(options)
     count = math.prod(map(len, swept.values()))
     if count > limits.OUTPUTS:
         raise UsageError(f"This sweep has {count} outputs, over the limit of {limits.OUTPUTS}.")
     for name in _FIELD.findall(template or ""):
         if name.replace("-", "_") not in swept:
             raise UsageError(f"The output's name has {{{name}}}, but {spelled(name)} is not given.")
-    combinations = itertools.product(*swept.values())
-    variants = [_variant(template, options, dict(zip(swept, chosen, strict=True))) for chosen in combinations]
-    if count > 1 and len({variant.path and storage.lineage(variant.path)[0] for variant in variants}) < count:
+    variants = [variant(template, options, chosen) for chosen in combinations(options)]
+    if count > 1 and len({path and storage.lineage(path)[0] for path, _ in variants}) < count:
         example = "".join(f"-{{{name}}}" for name in swept if len(swept[name]) > 1)
         raise UsageError(
             f"The {count} outputs of this sweep need {count} names. "
@@ -43,6 +39,27 @@ def expand(output: PathLike | None, options: Options) -> list[Variant]:
     return variants
 
 
-def _variant(template: str | None, options: Options, chosen: dict[str, str]) -> Variant:
+def output_path(output: PathLike | None) -> str | None:
+    """A slash at its end stays: the user means a folder, which is checked later."""
+    if not output:
+        return None
+    return paths.clean(output) + ("/" if os.fspath(output).endswith("/") else "")
+
+
+def is_template(output: str) -> bool:
+    return _FIELD.search(output) is not None
+
+
+def _swept(options: Options) -> dict[str, list[str]]:
+    return {name: values(options, name) for name in SWEEPS if values(options, name)}
+
+
+def combinations(options: Options) -> list[dict[str, str]]:
+    """Each has one value for each option that can sweep and is given."""
+    swept = _swept(options)
+    return [dict(zip(swept, chosen, strict=True)) for chosen in itertools.product(*swept.values())]
+
+
+def variant(template: str | None, options: Options, chosen: dict[str, str]) -> Variant:
     path = template and _FIELD.sub(lambda match: chosen[match[1].replace("-", "_")], template)
     return Variant(path, cast(Options, {**options, **{name: [value] for name, value in chosen.items()}}))

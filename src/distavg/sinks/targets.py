@@ -33,7 +33,7 @@ def file_targets(plan: RunPlan, is_dry_run: bool = False) -> list[FileTarget]:
 
 def lay_out(output: OutputPlan, may_replace: bool = False, at_once: int = 1) -> FileTarget:
     """Without a look at what is in its place."""
-    path = _path(output)
+    path = path_of(output)
     layout = registry.lay_out(path, output.contents, RecordText(output.record))
     if output.choice.path not in (path, None) and not layout.is_folder:
         raise OutputError(
@@ -55,10 +55,10 @@ def refuse_to_compare(targets: Sequence[Target]) -> None:
     """For a job in parts, none of which has all of the sum to compare an output with."""
     for target in targets:
         if target.action is Action.COMPARE:
-            raise _in_the_way(target.path, "is not known to be this average")
+            raise in_the_way(target.path, "is not known to be this average")
 
 
-def _path(output: OutputPlan) -> str:
+def path_of(output: OutputPlan) -> str:
     given = output.choice.path or "averaged" + registry.default_suffix(output.contents.form)
     return given.rstrip("/") or given
 
@@ -66,7 +66,7 @@ def _path(output: OutputPlan) -> str:
 def _file_target(
     output: OutputPlan, selection: Selection, is_dry_run: bool, large: dict[bytes, bytes]
 ) -> FileTarget:
-    path, options = _path(output), output.choice.options
+    path, options = path_of(output), output.choice.options
     if options["parallel"] == "tensors" and paths.is_url(path):
         alone = Advice.use(parallel="checkpoints")
         raise OutputError(
@@ -75,7 +75,7 @@ def _file_target(
             advice=[alone],
         )
     existing = guard.check_place(path, selection)
-    may_replace = options["force"] or (existing is not None and _is_unfinished(existing))
+    may_replace = options["force"] or (existing is not None and is_unfinished(existing))
     target = lay_out(output, may_replace, len(selection.choices))
     layout = target.layout
     _share_large_bytes(layout, large)
@@ -103,7 +103,7 @@ def _share_large_bytes(layout: Layout, known: dict[bytes, bytes]) -> None:
                 items[index] = known.setdefault(item, item)
 
 
-def _is_unfinished(output: File) -> bool:
+def is_unfinished(output: File) -> bool:
     if not output.is_folder:
         return False
     if known := manifest.read(output.path):
@@ -125,7 +125,7 @@ def _verify_existing(existing: File, target: FileTarget, layout: Layout, output:
             return replace(target, action=Action.SKIP)
     if existing.is_folder:
         manifest.own_files(path, layout.files)  # Where --force would not help, say so.
-    raise _in_the_way(path, "is not this average")
+    raise in_the_way(path, "is not this average")
 
 
 def _has_other_files(target: Target, layout: Layout) -> bool:
@@ -141,11 +141,11 @@ def _has_other_files(target: Target, layout: Layout) -> bool:
 
 def _comparing(target: FileTarget, output: OutputPlan, earlier_record: dict[str, Any]) -> FileTarget:
     layout = registry.lay_out(target.path, output.contents, RecordText(earlier_record, is_final=True))
-    draft = comparison.Comparison(target.path, _in_the_way(target.path, "is not this average, byte for byte"))
+    draft = comparison.Comparison(target.path, in_the_way(target.path, "is not this average, byte for byte"))
     return replace(target, sink=FileSink(layout, draft), action=Action.COMPARE)
 
 
-def _in_the_way(path: str, why: str) -> OutputError:
+def in_the_way(path: str, why: str) -> OutputError:
     return OutputError(
         f"{path} exists, and {why}. Pass --force to replace it, or choose another -o.",
         advice=[Advice.use(force=True)],

@@ -53,6 +53,11 @@ def is_link(path: str) -> bool:
     return not paths.is_url(path) and os.path.islink(path)
 
 
+def has_gaps(file: File) -> bool:
+    """Whether a writer has set its size, and has not yet filled it. Only some filesystems can tell."""
+    return not paths.is_url(file.path) and local.has_gaps(file)
+
+
 def children(folder: str) -> dict[str, File]:
     return {paths.name(file.path): file for file in _backend(folder).children(folder)}
 

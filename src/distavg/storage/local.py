@@ -80,6 +80,14 @@ def read_all(file: File, most: int) -> bytes:
         raise unreadable(file.path, error) from None
 
 
+def has_gaps(file: File) -> bool:
+    try:
+        with open(file.path, "rb", buffering=0) as stream:
+            return stream.seek(0, os.SEEK_HOLE) < file.size
+    except OSError:
+        return False
+
+
 def remove(path: str) -> None:
     try:
         (os.rmdir if os.path.isdir(path) else os.remove)(path)

@@ -71,6 +71,11 @@ def join(folder: str, child: str) -> str:
     return scheme + posixpath.join(inner, child) + tail
 
 
+def with_ending(path: str, ending: str) -> str:
+    """A name beside it that begins as its own does."""
+    return join(parent(path), name(path) + ending)
+
+
 def absolute(path: str) -> str:
     if not is_url(path):
         return os.path.abspath(path)
@@ -93,6 +98,10 @@ def draft_prefix(path: str) -> str:
     own = posixpath.basename(path)
     short = own if len(own) <= 50 else f"{own[:42]}-{zlib.crc32(os.fsencode(own)):08x}"
     return f".{short}.distavg-"
+
+
+def is_draft(name: str) -> bool:
+    return name.startswith(".") and ".distavg-" in name
 
 
 def in_natural_order(items: Iterable[T], key: Callable[[T], str] = str) -> list[T]:

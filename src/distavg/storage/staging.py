@@ -2,7 +2,6 @@
 
 import contextlib
 import errno
-import fcntl
 import functools
 import operator
 import os
@@ -14,6 +13,7 @@ from collections.abc import Iterable, Mapping
 from distavg.storage import depth, manifest, paths
 from distavg.storage.base import Buffer, appeared
 from distavg.storage.local_writes import FileWriter, writing
+from distavg.storage.locks import try_lock
 
 _AT_FDCWD, _RENAME_EXCHANGE = -100, 2  # From Linux's headers.
 _ACL = "system.posix_acl_access"
@@ -185,15 +185,6 @@ def _claim_staging(target: str) -> tuple[str, int]:
             if try_lock(lock) and os.path.isdir(staging):
                 return staging, lock
             os.close(lock)
-
-
-def try_lock(descriptor: int, kind: int = fcntl.LOCK_EX) -> bool:
-    """False if another run holds the lock. A filesystem without locks cannot object."""
-    try:
-        fcntl.flock(descriptor, kind | fcntl.LOCK_NB)
-    except OSError as error:
-        return not isinstance(error, BlockingIOError)
-    return True
 
 
 def _remove_if_abandoned(staging: str, target: str) -> None:

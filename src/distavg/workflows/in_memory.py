@@ -7,9 +7,11 @@ import torch
 
 from distavg.errors import DistavgError, Notice, UsageError
 from distavg.options import SWEEPS, Inputs, ModelOptions, Options, PathLike, resolve, values
+from distavg.planning.output_plan import RunPlan
 from distavg.planning.template import Scope
 from distavg.report import NO_OPTIMIZER
-from distavg.run import schedule, start
+from distavg.run import Run, schedule, start
+from distavg.selection.choices import Selection
 from distavg.sinks.base import Target
 from distavg.sinks.module import ModuleSink
 from distavg.sinks.objects import check_buildable
@@ -45,22 +47,26 @@ def load_average(
     model: Module, inputs: Inputs, *, only: str | None = None, **options: "Unpack[ModelOptions]"
 ) -> Module:
     """Average one section, by default the main one, straight into `model`'s own tensors."""
-    warn(fill_module(model, inputs, cast(Options, {**options, "only": only})))
+    warn(load_into(model, inputs, cast(Options, {**options, "only": only})))
     return model
 
 
-def fill_module(model: torch.nn.Module, inputs: Inputs, options: Options) -> list[str]:
+def load_into(model: torch.nn.Module, inputs: Inputs, options: Options) -> list[str]:
     """Returns the notices."""
-    with start(_for_memory(options)) as run:
+    with start(for_memory(options)) as run:
         plan = run.plan_alone(run.find_and_select(inputs, None), Scope.MAIN_SECTION)
-        sink = ModuleSink(plan.outputs[0].contents, model)
-        try:
-            return run.fill(plan.selection, schedule(plan, [Target("the model", sink)])).notices
-        except DistavgError as error:
-            if not sink.has_written:
-                raise
-            warning = "The model is partly overwritten: load other weights before you use it."
-            raise error.reworded(lambda text: f"{text} {warning}") from None
+        return fill_module(run, plan, ModuleSink(plan.outputs[0].contents, model))
+
+
+def fill_module(run: Run, plan: RunPlan, sink: ModuleSink) -> list[str]:
+    """Returns the notices."""
+    try:
+        return run.fill(plan.selection, schedule(plan, [Target("the model", sink)])).notices
+    except DistavgError as error:
+        if not sink.has_written:
+            raise
+        warning = "The model is partly overwritten: load other weights before you use it."
+        raise error.reworded(lambda text: f"{text} {warning}") from None
 
 
 def warn(notices: list[str]) -> None:
@@ -70,20 +76,19 @@ def warn(notices: list[str]) -> None:
             warnings.warn(notice, Notice, stacklevel=3)
 
 
-def read_weights(inputs: Inputs, only: str | None = None) -> tuple[dict[str, Any], list[str]]:
-    """The mean of one section, by default the main one, for the plain model. And the notices."""
-    return _to_memory(inputs, {"only": only}, Scope.MAIN_SECTION)
+def _to_memory(inputs: Inputs, options: Options) -> tuple[Any, list[str]]:
+    with start(for_memory(options)) as run:
+        return to_objects(run, run.find_and_select(inputs, None), Scope.MEMORY)
 
 
-def _to_memory(inputs: Inputs, options: Options, scope: Scope = Scope.MEMORY) -> tuple[Any, list[str]]:
-    with start(_for_memory(options)) as run:
-        plan = run.plan_alone(run.find_and_select(inputs, None), scope)
-        sink = CheckpointSink(plan.outputs[0].contents)
-        report = run.fill(plan.selection, schedule(plan, [Target("memory", sink)]))
-    return sink.value, report.notices
+def to_objects(run: Run, selection: Selection, scope: Scope) -> tuple[Any, list[str]]:
+    """The average as `torch.load` would give it, and the notices."""
+    plan = run.plan_alone(selection, scope)
+    sink = CheckpointSink(plan.outputs[0].contents)
+    return sink.value, run.fill(selection, schedule(plan, [Target("memory", sink)])).notices
 
 
-def _for_memory(given: Options) -> Options:
+def for_memory(given: Options) -> Options:
     if given.get("like"):
         raise UsageError("--like gives the form of a file or a folder, so it needs an output path.")
     return _for_one_result(given)

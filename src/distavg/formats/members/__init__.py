@@ -10,7 +10,7 @@ from distavg.formats.checkpoint import Checkpoint, Need
 from distavg.formats.contents import Contents
 from distavg.formats.layout import Layout, RecordText
 from distavg.formats.members import archives, form, indexes
-from distavg.formats.members.form import MembersForm
+from distavg.formats.members.form import MembersForm, has_shards_for_an_index
 from distavg.storage import File
 
 __all__ = [
@@ -21,6 +21,7 @@ __all__ = [
     "TAR",
     "ZIP",
     "MembersForm",
+    "has_shards_for_an_index",
     "read_folder",
 ]
 

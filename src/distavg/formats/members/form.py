@@ -32,6 +32,10 @@ def is_entry_file(name: str) -> bool:
     return bool(_STANDARD_WEIGHTS.fullmatch(name) or INDEX.fullmatch(name))
 
 
+def has_shards_for_an_index(names: Collection[str]) -> bool:
+    return any(is_entry_file(re.sub(r"-\d+-of-\d+", "", name)) for name in filter(SHARD.fullmatch, names))
+
+
 class ShardIndex(NamedTuple):
     """The file that lists a component's shards."""
 
@@ -93,6 +97,9 @@ class MembersForm(Form):
 
     def file_of(self, section: str) -> tuple[str, Form]:
         return next(iter(self.component_of(section).files.items()), ("", self))
+
+    def config(self, name: str) -> Any:
+        return self.configs.get(name)
 
     def rewrite_config(self, name: str, config: Any) -> None:
         self.rewritten[name] = config

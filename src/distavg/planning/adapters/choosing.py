@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+from distavg.discovery.adapter_settings import AdapterSettings
 from distavg.discovery.catalog import Schema
 from distavg.discovery.sections import main_section, require_main
 from distavg.errors import Advice, InputError, MismatchError, UsageError
@@ -38,12 +39,10 @@ class Inputs(NamedTuple):
         return pairs.get(section) if pairs else main_section(self.headers[source].schema.sections)
 
 
-def sections_of(reference: SourceInfo, only: str | None) -> list[str]:
+def sections_of(adapters: Mapping[str, AdapterSettings], only: str | None) -> list[str]:
     """Those that are or hold an adapter whose plain mean would be wrong."""
     names = [
-        name
-        for name, settings in reference.adapters.items()
-        if not any(map(peft.is_plain, settings.configs.values()))
+        name for name, settings in adapters.items() if not any(map(peft.is_plain, settings.configs.values()))
     ]
     return names if only is None else [name for name in names if name == only]
 
@@ -114,9 +113,9 @@ def check_like(inputs: Inputs, like: Checkpoint) -> None:
     """Its config will stand beside factors that have the reference's scales."""
     ours = inputs.headers[inputs.reference].configs.get(peft.CONFIG, {})
     theirs = like.configs.get(peft.CONFIG, ours)
-    if keys := [key for key in peft.OF_SCALE if (ours.get(key) or None) != (theirs.get(key) or None)]:
+    if key := peft.other_scale(ours, theirs):
         raise MismatchError(
-            f"The adapter of --like {like.path} has another {keys[0]} than the reference. Drop --like."
+            f"The adapter of --like {like.path} has another {key} than the reference. Drop --like."
         )
 
 
@@ -175,10 +174,10 @@ def outcome(
     return {"update": "closest", "rank": rank}, Approximation(updates, min(rank, asked or rank), why)
 
 
-def judge(approximation: Approximation, error: float, path: str | None) -> str:
+def judge(approximation: Approximation, error: float, path: str | None, accepts_any: bool) -> str:
     """A notice of how much is lost, unless that is too much."""
     _, rank, why = approximation
-    if why and error > 0.1:
+    if why and error > 0.1 and not accepts_any:
         anyway, factors = Advice.use(rank=rank), Advice.use(factors=True)
         raise UsageError(
             f"The adapter must keep the reference's rank {rank}, since {why}. That loses {error:.0%} of the "

@@ -24,7 +24,7 @@ from distavg.selection.choices import Choice, Selection
 from distavg.sinks import guard
 from distavg.sinks.base import Action
 from distavg.sinks.targets import FileTarget, file_targets, refuse_to_compare
-from distavg.storage import paths, staging
+from distavg.storage import locks, paths, staging
 from distavg.storage.local_writes import writing
 from distavg.workflows.parts import receipts
 from distavg.workflows.parts.split_file import SplitFile
@@ -124,7 +124,7 @@ class RangesPlan(SplitFile):
         with writing(self.folder):
             lock = os.open(self.draft_path("lock"), os.O_RDWR | os.O_CREAT, 0o666)
         try:
-            if not staging.try_lock(lock, kind):
+            if not locks.try_lock(lock, kind):
                 raise OutputError(refusal)
             yield
         finally:

@@ -11,10 +11,8 @@ from typing import Any
 
 from distavg import storage
 from distavg.errors import Advice, ChecksumError, FormatError, InputError, UsageError, listing
-from distavg.formats import registry
-from distavg.formats.checkpoint import Form
 from distavg.formats.contents import Contents
-from distavg.formats.layout import RecordText
+from distavg.formats.layout import Layout
 from distavg.planning import record
 from distavg.planning.output_plan import RunPlan
 from distavg.planning.pairing import is_same_but_for_step
@@ -26,6 +24,7 @@ from distavg.sinks import comparison, guard
 from distavg.sinks.base import Action, Target
 from distavg.sinks.files import FileSink
 from distavg.storage import paths
+from distavg.workflows import partial_sums
 from distavg.workflows.parts.split_file import SplitFile
 
 
@@ -107,19 +106,16 @@ class SumsPlan(SplitFile):
 
     def run_part(self, index: int, progress: Progress | None) -> Report:
         # The merge does the rest. Only the real reference may have what --exclude and --section name.
-        options = self.options(base=None, dtype=None, like=None, factors=True)
+        options = self.options(**partial_sums.WITHOUT_FORM)
         path, share = self._part_path(index), self._share(index)
         coefficients = {k: source["coefficient"] / share for k, source in enumerate(self._sources_of(index))}
         sources = storage.each(self.unchanged_source, self.fields["slices"][index])
         selection = Selection(sources, [Choice(path, options, coefficients, reference=len(sources) - 1)])
         with start(options) as run:
             plan = run.plan_alone(selection, Scope.PART)
-            contents = self._as_part(plan.outputs[0].contents, sources[-1].file.path)
-            noted = RecordText(self._part_record(index), is_final=True)
-            is_done = self.has_part(index) and comparison.is_intact(
-                path, registry.lay_out(path, contents, noted)
-            )
-            sink = FileSink(registry.lay_out(path, contents, noted), storage.draft(path, replace=True))
+            contents = plan.outputs[0].contents
+            is_done = self.has_part(index) and comparison.is_intact(path, self._lay_out(index, contents))
+            sink = FileSink(self._lay_out(index, contents), storage.draft(path, replace=True))
             job = schedule(plan, [Target(path, sink, action=Action.SKIP if is_done else Action.WRITE)])
             report = run.fill(selection, job, progress)
         # The split has told what the headers show. These are what only the weights do. They are for the
@@ -132,21 +128,17 @@ class SumsPlan(SplitFile):
         fields = self.read(f"part-{index}.json") or {}
         return list(fields["notices"]) if fields.get("part") == self._part_record(index) else []
 
-    def _as_part(self, contents: Contents, path: str) -> Contents:
-        """The sections alone, as saved, in the dtype of the sum, and named for the reference's step."""
-        fields = self.fields
-        accumulate, reference = fields["options"]["accumulate"], self._sources_of(self.parts[-1])[-1]["path"]
-        tree = dict(contents.wrapped.get("", {}))
-        for name in filter(None, contents.wrapped):
+    def _lay_out(self, index: int, contents: Contents) -> Layout:
+        """A section that is named for its step gets the reference's."""
+        fields, reference = self.fields, self._sources_of(self.parts[-1])[-1]["path"]
+
+        def rename(name: str) -> str:
+            path = contents.form.path
             alike = [own for own in fields["sections"] if is_same_but_for_step(name, path, own, reference)]
-            tree[name if name in alike or len(alike) != 1 else alike[0]] = contents.wrapped[name]
-        slots = {
-            tensor: slot.cast("float64" if slot.dtype == "float64" else accumulate)
-            for tensor, slot in contents.slots.items()
-        }
-        return replace(
-            contents, form=Form(path, contents.form.format), tree=tree, slots=slots, keep_optimizer=False
-        )
+            return name if name in alike or len(alike) != 1 else str(alike[0])
+
+        dtype = fields["options"]["accumulate"]
+        return partial_sums.lay_out(self._part_path(index), contents, dtype, self._part_record(index), rename)
 
     def merge(self, force: bool, progress: Progress | None) -> Report:
         try:

@@ -1,0 +1,77 @@
+"""Scores that outlive a search, each under a key for the weights and the evaluation that gave it."""
+
+import math
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+from distavg import storage
+from distavg.discovery.catalog import Catalog
+from distavg.options import ContentOptions
+from distavg.planning import record
+from distavg.selection.choices import Selection
+from distavg.storage import File, paths
+from distavg.workflows.search.command import Command
+from distavg.workflows.work_folder import WorkFolder
+
+VERSION = 1
+_SHAPING = [name for name in (*ContentOptions.__annotations__, "only", "max_shard_size") if name != "base"]
+
+
+def folder_for(output: str) -> WorkFolder:
+    return WorkFolder(paths.with_ending(output, ".search"), "scores.json", VERSION)
+
+
+class Scores:
+    """Without a `folder`, they are not stored. `evaluation` is all that bears on them but the weights."""
+
+    def __init__(self, folder: WorkFolder | None, catalog: Catalog, evaluation: list[Any]) -> None:
+        self._folder, self._catalog, self._evaluation = folder, catalog, evaluation
+        self._files: dict[str, str] = {}
+        # None stands for a score that is not finite, which JSON cannot hold.
+        self.by_key: dict[str, float | None] = ((folder and folder.read()) or {}).get("scores", {})
+
+    def key(self, selection: Selection) -> str:
+        (choice,) = selection.choices
+        options: dict[str, Any] = dict(choice.options)
+        parts = [
+            self._evaluation,
+            [self._identity(source.file) for source in selection.sources],
+            [choice.reference, [list(row.values()) for row in (choice.coefficients, *choice.overrides)]],
+            [options[name] for name in (*_SHAPING, "weights_for")],
+            selection.like and [paths.name(selection.like.path), selection.like.version],
+        ]
+        return record.digest(parts)[:32]
+
+    def _identity(self, checkpoint: File) -> str:
+        """It is the same on every node, unlike the fingerprint in a record."""
+        if checkpoint.path not in self._files:
+            files = dict.fromkeys(file.on_storage for file in self._catalog.index(checkpoint).extents.files)
+            described = storage.each(lambda f: [f.size, f.version, storage.sample_digest(f)], list(files))
+            self._files[checkpoint.path] = record.digest([paths.name(checkpoint.path), described])
+        return self._files[checkpoint.path]
+
+    def get(self, key: str) -> float | None:
+        if key not in self.by_key:
+            return None
+        return math.nan if (score := self.by_key[key]) is None else score
+
+    def add(self, key: str, score: float) -> None:
+        self.by_key[key] = score if math.isfinite(score) else None
+        if self._folder:
+            self._folder.write({"scores": self.by_key})
+
+
+def identity_of(function: Callable[..., Any] | None) -> list[Any]:
+    """What tells an evaluation from another, and is the same when the program is started again."""
+    if isinstance(function, Command):
+        return function.words
+    if isinstance(function, partial):
+        return [*identity_of(function.func), _plain([*function.args, *function.keywords.values()])]
+    if (code := getattr(function, "__code__", None)) is None:
+        return [type(function).__qualname__]
+    return [code.co_name, code.co_code.hex(), code.co_names, _plain(list(code.co_consts))]
+
+
+def _plain(values: list[Any]) -> list[str]:
+    return [repr(value) for value in values if isinstance(value, int | float | str)]

@@ -1,0 +1,1 @@
+"""Keep an average up to date beside a training job. Start at `steps.py`."""

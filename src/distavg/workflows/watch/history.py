@@ -1,0 +1,140 @@
+"""The checkpoints that a running average has counted, and which of those in the run now are new."""
+
+import contextlib
+import hashlib
+from collections import Counter
+from itertools import pairwise
+
+from distavg import storage
+from distavg.discovery.candidates import Candidate
+from distavg.discovery.catalog import Index
+from distavg.discovery.sections import main_section
+from distavg.errors import Advice, InputError, listing
+from distavg.formats.blocks import Stored, span
+from distavg.formats.dtypes import SIZES
+from distavg.frameworks.base import TrainingInfo
+from distavg.storage import File, paths
+from distavg.workflows.watch.readiness import Readiness
+from distavg.workflows.watch.state import Counted, stored_path
+
+_MOST_SAMPLES, _SAMPLE_BYTES = 512, 64
+
+
+class History:
+    """Each counted checkpoint as a candidate, though its files may be long gone."""
+
+    def __init__(self, counted: list[Counted]) -> None:
+        self.entries = {_as_candidate(entry): entry for entry in counted}
+        self._by_path = {entry.path: candidate for candidate, entry in self.entries.items()}
+        self.present: set[Candidate] = set()  # Those that were found in the run, unchanged.
+
+    def recall(self, file: File) -> Candidate | None:
+        """For the catalog, which then reads nothing of it."""
+        if (candidate := self._by_path.get(stored_path(file.path))) is None:
+            return None
+        entry = self.entries[candidate]
+        largest = storage.look(paths.join(file.path, entry.member)) if entry.member else file
+        if largest is None or (largest.size, largest.version) != (entry.size, entry.version):
+            return None
+        candidate.file, candidate.run = file, Candidate.run_of(file, candidate.name)
+        self.present.add(candidate)
+        return candidate
+
+    def has_path(self, checkpoint: Candidate) -> bool:
+        return stored_path(checkpoint.file.path) in self._by_path
+
+    def replace(self, counted: Candidate, twin: Candidate, entry: Counted) -> None:
+        """It has been renamed, copied or written again."""
+        counted.file = twin.file
+        self.entries[counted] = self.entries[counted]._replace(
+            path=entry.path, member=entry.member, size=entry.size, version=entry.version
+        )
+        self.present.add(counted)
+
+
+def _as_candidate(entry: Counted) -> Candidate:
+    candidate = Candidate.named(File(entry.path, entry.size, entry.version, entry.mtime))
+    candidate.info = TrainingInfo(entry.step, entry.epoch, tuple(entry.time))
+    candidate.states_position = entry.states_position
+    return candidate
+
+
+def describe(checkpoint: Candidate, readiness: Readiness) -> Counted:
+    """What the state is to say of it."""
+    file, index = checkpoint.file, readiness.catalog.index(checkpoint.file)
+    largest = max((member.on_storage for member in index.extents.files), key=lambda member: member.size)
+    member = paths.flat(largest.path)[len(paths.flat(file.path)) :].lstrip("/")
+    step, epoch, time = checkpoint.own_position
+    return Counted(
+        path=stored_path(file.path),
+        step=step,
+        epoch=epoch,
+        time=list(time),
+        states_position=checkpoint.states_position,
+        mtime=largest.mtime,
+        member=member,
+        size=largest.size,
+        version=largest.version,
+        files=len(readiness.versions(file)),
+        weights=_sample_digest(index),
+    )
+
+
+def _sample_digest(index: Index) -> str:
+    """Of some bytes from the middle of each tensor of the main section."""
+    sections, extents = index.schema.sections, index.extents
+    main = main_section(sections)
+    tensors = [stored for _, stored in sorted(sections[min(sections) if main is None else main].items())]
+    tensors = [stored for stored in tensors[:: len(tensors) // _MOST_SAMPLES + 1] if 0 not in stored.shape]
+    with contextlib.ExitStack() as stack:
+        readers = {
+            number: stack.enter_context(contextlib.closing(storage.reader(extents.files[number])))
+            for number in {extents.file[stored.blocks[0].extent] for stored in tensors}
+        }
+
+        def sample(stored: Stored) -> bytes:
+            block = stored.blocks[0]
+            size = span(block.shape, block.strides) * SIZES[stored.dtype]
+            count = min(size, _SAMPLE_BYTES)
+            start = extents.start[block.extent] + block.offset + (size - count) // 2
+            return readers[extents.file[block.extent]].read(start, count) if count else b""
+
+        samples = storage.each(sample, tensors, extents.files[0].path)
+    return hashlib.sha256(b"".join(samples)).hexdigest()[:16]
+
+
+def restart_error(checkpoint: Candidate, last: Candidate, folder: str) -> InputError:
+    skip = Advice.use(skip_earlier=True)
+    reached = "{} {}".format(*last.moment) if last.moment else last.file.path
+    return InputError(
+        f"{checkpoint.file.path} is new, but the average has already reached {reached}. Did the run restart "
+        f"from an earlier step? What is counted cannot be taken out. Pass {skip} to keep it, and to go on "
+        f"once the run is past that. Or begin a new average: choose another -o, or remove {folder} and the "
+        "output.",
+        advice=[skip],
+    )
+
+
+def gaps(counted: list[Candidate], new: list[Candidate], seen: list[Candidate]) -> list[str]:
+    """A notice of the steps that the run's usual interval shows to be missing before the `new` ones."""
+    moments = [checkpoint.moment for checkpoint in (*counted, *new)]
+    units = {moment and moment[0] for moment in moments}
+    if not counted or len(units) > 1 or None in units:
+        return []
+    numbers = [moment[1] for moment in moments if moment]
+    others = {checkpoint.moment[1] for checkpoint in seen if checkpoint.moment}
+    known = sorted({*numbers, *others, *([0] if len(numbers) < 3 else [])})
+    intervals = Counter(later - earlier for earlier, later in pairwise(known))
+    usual = min(intervals, key=lambda interval: (-intervals[interval], interval), default=1)
+    missing = [
+        number
+        for earlier, later in pairwise(known)
+        if earlier >= numbers[len(counted) - 1] and (later - earlier) % usual == 0
+        for number in range(earlier + usual, later, usual)[:100_000]
+    ]
+    if not missing:
+        return []
+    return [
+        f"The run has no checkpoint of {units.pop()} {listing(map(str, missing), 10)}. If it saved one, "
+        "that was deleted before it could be read, and is not in the average."
+    ]
