@@ -33,6 +33,7 @@ class Entrant(NamedTuple):
     command: list[str]
     output: str | None = None  # Compared with the first entrant's.
     is_peer: bool = True  # Otherwise it is shown, but the ratio is not against it.
+    before: str = ""  # A shell command that prepares it, and is not timed.
 
 
 class Case(NamedTuple):
@@ -182,6 +183,32 @@ def lora(setting: Setting) -> dict[str, Entrant]:
     return {"distavg": _ours(setting, "--base", base), "PEFT": Entrant(theirs)}
 
 
+def search(setting: Setting) -> dict[str, Entrant]:
+    """The evaluation takes no time, and the mean of all wins."""
+    ours = _ours(setting, "--eval", "sh -c 'date +%s%N' {}", "--goal", "max")
+    command = [*DISTAVG, "search", *ours.command[len(DISTAVG) :]]
+    return {"distavg": ours._replace(command=command), "lazy loop": _peer(setting, "search")}
+
+
+def _update(setting: Setting, count: int) -> Entrant:
+    """The update that adds the last of `count` checkpoints to a running mean. All lie in the run."""
+    run, output = setting.scratch / f"run-{count}", _ours(setting, name=f"mean-{count}").output
+    command = [*DISTAVG, "watch", str(run), "-o", str(output), "--once"]
+    *earlier, last = setting.paths[:count]
+    steps = (["mkdir", str(run)], ["cp", "-lr", *earlier, str(run)], command, ["cp", "-lr", last, str(run)])
+    return Entrant(command, output, is_peer=False, before=" && ".join(map(shlex.join, steps)))
+
+
+def watch(setting: Setting) -> dict[str, Entrant]:
+    theirs = _peer(setting._replace(paths=setting.paths[1:2]), "running_mean")
+    first = shlex.join([*theirs.command[:-1], setting.paths[0]])
+    return {"distavg": _update(setting, 2), "script": theirs._replace(before=first)}
+
+
+def hundredth(setting: Setting) -> dict[str, Entrant]:
+    return {"100th": _update(setting, 100), "2nd": _update(setting, 2)._replace(output=None, is_peer=True)}
+
+
 def served(setting: Setting) -> dict[str, Entrant]:
     remote = setting._replace(paths=[f"{setting.url}/{Path(path).name}" for path in setting.paths])
     return {"distavg": _ours(remote), "download, lazy": _peer(remote, "download")}
@@ -228,6 +255,8 @@ CASES = {
     "training-capped": Case(TRAINING, capped),
     "training-average_checkpoints": Case(TRAINING, calls("average_checkpoints")),
     "training-load_average": Case(TRAINING, calls("load_average")),
+    "training-search": Case(TRAINING, search, is_new=True),
+    "training-watch": Case(TRAINING, watch, is_new=True),
     "bf16": Case(BF16, standard),
     "bf16-cold": Case(BF16, standard, cold=True),
     "bf16-to-torch": Case(BF16, converting(".pt")),
@@ -235,6 +264,8 @@ CASES = {
     "bf16-http": Case(BF16, served, served=True),
     "bf16-average_checkpoints": Case(BF16, calls("average_checkpoints")),
     "bf16-load_average": Case(BF16, calls("load_average")),
+    "bf16-search": Case(BF16, search, is_new=True),
+    "bf16-watch": Case(BF16, watch, is_new=True),
     "nodes": Case(Inputs("200M", "bfloat16", "torch", 4), nodes, is_new=True),
     "lora-merge": Case(Inputs("435M", "bfloat16", "lora", 8), lora, is_new=True),
     "fp16": Case(Inputs("435M", "float16", "safetensors", 8), standard),
@@ -250,6 +281,7 @@ CASES = {
     "resnet18-5": Case(Inputs("resnet18", "float32", "scored", 5), standard),
     "resnet18-100": Case(RUN, standard),
     "best-5-of-100": Case(RUN, best),
+    "watch-100th": Case(RUN, hundredth, is_new=True),
     "dry-run": Case(RUN, versus(["{}", "--dry-run"], "import torch", ["-c", "import torch"])),
     "inspect": Case(RUN, versus(["inspect", "{}"], "mapped loop", ["describe"])),
     "help": Case(RUN, versus(["--help"], "empty interpreter", ["-c", "pass"])),

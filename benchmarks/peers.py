@@ -148,6 +148,23 @@ def best_five(output: str, *paths: str) -> None:
     lazy(output, *sorted(paths, key=lambda path: load(path, mmap=True)["val_loss"])[:5])
 
 
+def search(output: str, *paths: str) -> None:
+    """Write the lazy means of the last 1, 2, 4 and so on, as for an evaluation, and keep the last."""
+    for power in range((len(paths) - 1).bit_length() + 1):
+        lazy(output, *paths[-(2**power) :])
+
+
+def running_mean(output: str, path: str) -> None:
+    """Add a checkpoint to a float32 mean in a mapped file, replace that file, and write the mean."""
+    new, state = flat(load(path, mmap=True)), f"{output}.state.pt"
+    old = torch.load(state, mmap=True) if os.path.exists(state) else {"count": 0, "mean": new}
+    count = old["count"] + 1
+    mean = {name: old["mean"][name].float().lerp(value.float(), 1 / count) for name, value in new.items()}
+    torch.save({"count": count, "mean": mean}, f"{state}.new")
+    os.replace(f"{state}.new", state)
+    _save({name: mean[name].to(value.dtype) for name, value in new.items()}, output)
+
+
 def describe(_: str, *paths: str) -> None:
     """Each checkpoint's step, score and size, from the mapped file."""
     for path in paths:

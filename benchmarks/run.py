@@ -114,6 +114,7 @@ def run_case(name: str, case: Case, folder: Path, repeats: int, revision: str | 
                 if turn or not first:
                     shutil.rmtree(scratch, ignore_errors=True)
                 scratch.mkdir(exist_ok=True)
+                subprocess.run(entrant.before, shell=True, check=True, capture_output=True)
                 set_cache(folder, case.cold)
                 results[label].append(measure([*link, *entrant.command], name in GPU_CASES))
                 if not turn and number and first and entrant.output:

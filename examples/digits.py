@@ -1,4 +1,4 @@
-"""Train a small network on scikit-learn's digits, average it under torchrun, and search for a better average.
+"""Train a small network on scikit-learn's digits in `demo/`, average it under torchrun, and search.
 
 With the path of a checkpoint, it prints that one's validation loss, as `distavg search --eval` needs.
 """
@@ -6,7 +6,6 @@ With the path of a checkpoint, it prints that one's validation loss, as `distavg
 import os
 import subprocess
 import sys
-import tempfile
 from pathlib import Path
 
 import torch
@@ -42,9 +41,13 @@ def loss_of(path: Path | str) -> float:
     return validation_loss(model)
 
 
+def noisy(batch: torch.Tensor) -> torch.Tensor:
+    return batch + 0.2 * torch.randn(batch.shape)
+
+
 def calibrate(model: nn.Module) -> None:
     """Batch norm's statistics, for these very weights."""
-    torch.optim.swa_utils.update_bn(images[TRAINING].split(256), model)
+    torch.optim.swa_utils.update_bn(noisy(images[TRAINING]).split(256), model)
 
 
 def train(folder: Path, seed: int = 0, epochs: int = EPOCHS) -> list[Path]:
@@ -57,9 +60,10 @@ def train(folder: Path, seed: int = 0, epochs: int = EPOCHS) -> list[Path]:
     for epoch, path in enumerate(paths, 1):
         model.train()
         for batch in torch.randperm(len(labels[TRAINING])).split(32):
-            noisy = images[TRAINING][batch] + 0.2 * torch.randn(len(batch), 64)
             optimizer.zero_grad()
-            nn.functional.cross_entropy(model(noisy), labels[TRAINING][batch]).backward()
+            nn.functional.cross_entropy(
+                model(noisy(images[TRAINING][batch])), labels[TRAINING][batch]
+            ).backward()
             optimizer.step()
         saved = {"model": model.state_dict(), "optimizer": optimizer.state_dict(), "epoch": epoch}
         torch.save(saved | {"val_loss": validation_loss(model)}, path)
@@ -67,27 +71,30 @@ def train(folder: Path, seed: int = 0, epochs: int = EPOCHS) -> list[Path]:
 
 
 def main() -> None:
-    launcher = Path(__file__).resolve().parent.parent / "launch" / "local.sh"
-    with tempfile.TemporaryDirectory() as temporary:
-        folder = Path(temporary)
-        paths = train(folder / "run")[-AVERAGED:]
-        (folder / "paths.txt").write_text("".join(f"run/{path.name}\n" for path in paths))
-        settings = {"DISTAVG_PYTHON": sys.executable, "DISTAVG_RANKS": "2", "OMP_NUM_THREADS": "1"}
-        subprocess.run([launcher, "paths.txt"], cwd=folder, env=os.environ | settings, check=True)
-        best = folder / "best.pt"
-        found = distavg.search(
-            folder / "run", validation_loss, goal="min", output=best, model=network(), calibrate=calibrate
-        )
-        print("\nThe search's candidates, each with its batch norm recomputed")
-        for trial in found.candidates:
-            print(f"  {trial.name:24} {trial.score:.4f}")
-        print("\nValidation loss")
-        for label, path in (
-            ("last checkpoint", paths[-1]),
-            (f"average of {AVERAGED}", folder / "averaged.pt"),
-            (f"winner: {found.candidates[found.winner].name}", best),
-        ):
-            print(f"  {label:24} {loss_of(path):.4f}")
+    folder, launcher = Path("demo"), Path(__file__).resolve().parent.parent / "launch" / "local.sh"
+    paths = train(folder / "run")[-AVERAGED:]
+    (folder / "paths.txt").write_text("".join(f"run/{path.name}\n" for path in paths))
+    settings = {"DISTAVG_PYTHON": sys.executable, "DISTAVG_RANKS": "2", "OMP_NUM_THREADS": "1"}
+    subprocess.run([launcher, "paths.txt", "--force"], cwd=folder, env=os.environ | settings, check=True)
+
+    print("\nA search, with each candidate's batch norm recomputed")
+    found = distavg.search(
+        folder / "run",
+        validation_loss,
+        goal="min",
+        output=folder / "best.pt",
+        model=network(),
+        calibrate=calibrate,
+        progress=lambda trial: print(f"  {trial.name:24} {trial.score:.4f}"),
+        force=True,
+    )
+    print("\nValidation loss")
+    for label, path in (
+        ("last checkpoint", paths[-1]),
+        (f"average of {AVERAGED}", folder / "averaged.pt"),
+        (f"winner: {found.candidates[found.winner].name}", folder / "best.pt"),
+    ):
+        print(f"  {label:24} {loss_of(path):.4f}")
 
 
 if __name__ == "__main__":

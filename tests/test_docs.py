@@ -38,7 +38,7 @@ def test_commands(block, request):
         assert done.returncode == 0, done.stderr
         assert done.stdout or ">" in line
         if "--json" in line:
-            assert json.loads(done.stdout)["outputs"]
+            assert json.loads(done.stdout).keys() & {"outputs", "candidates"}
         Path("averaged.pt").unlink(missing_ok=True)
 
 
@@ -53,6 +53,8 @@ def test_python(page):
         "Spotter": Spotter,
         "loader": [torch.arange(8)],
         "evaluate": lambda s: s["head.bias"].sum(),
+        "score_file": os.path.getsize,
+        "score_model": lambda model: model.head.bias.sum().item(),
     }
     names["model"] = Net()
     torch.distributed.init_process_group("gloo", store=torch.distributed.HashStore(), rank=0, world_size=1)
@@ -62,6 +64,24 @@ def test_python(page):
     finally:
         torch.distributed.destroy_process_group()
     assert "distavg" in names
+
+
+@pytest.mark.slow
+def test_the_readmes_session_is_what_the_demos_run_gives(digits):
+    """Its numbers depend on the processor."""
+
+    def form(text):
+        return [re.sub(r"[\d.]*\d( [kMG]B)?", "#", line).split() for line in text.splitlines()]
+
+    digits["train"](Path("demo/run"))
+    os.symlink(ROOT / "examples", "examples")
+    environment = os.environ | {"PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}"}
+    for typed in "".join(examples(PAGES[0], "console")).split("$ ")[1:]:
+        line, _, shown = typed.partition("\n")
+        printed = subprocess.check_output(
+            line, shell=True, env=environment, stderr=subprocess.STDOUT, text=True
+        )
+        assert form(printed) == form(shown)
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

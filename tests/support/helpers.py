@@ -266,6 +266,7 @@ def example_files(repository):
     save({"layer.weight": torch.randn(5, 6)}, "pretrained/model.safetensors")
     for name in ("0.10", "0.20", "1.10", "1.20"):
         save({"w": torch.randn(3)}, f"emas/{name}.pt")
+    write("eval.py", "import sys, zlib\nprint(zlib.crc32(open(sys.argv[1], 'rb').read()))\n")
     write("base-model/config.json", '{"model_type": "net"}')
     Path("paths.txt").write_text("run/step_100.pt\nrun/step_200.pt\n")
     Path("jobs.txt").write_text("run/ --last 2 -o job.pt\n")

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 import torch
 from cluster import started
-from helpers import assert_is_average, averaged, example_files, examples, load, train
+from helpers import assert_is_average, averaged, example_files, examples, load, save, train
 
 import distavg
 
@@ -167,3 +167,13 @@ def test_the_examples_in_the_docs(cluster, repository):
             cluster.run("bash", "-ec", block)
     cluster.drain()
     assert {"nodes.pt", "parts.pt", "job.pt"} <= set(os.listdir()), logs()
+
+
+def test_the_docs_job_with_a_watch_beside_it(cluster, repository):
+    (script,) = examples(repository / "docs" / "watch.md", "bash")
+    Path("job.sh").write_text(script)
+    Path("train.py").write_text("import os\nos.rename('saved', 'run')\n")
+    states = [load(save(each, f"saved/step_{step}.pt"))["model"] for step, each in enumerate(train(3))]
+    path = f"PATH={Path(sys.executable).parent}:{os.environ['PATH']}"
+    cluster.run("env", path, "sbatch", "--wait", "job.sh")
+    assert_is_average(load("mean.pt")["model"], states)

@@ -247,6 +247,19 @@ def test_folders_that_grow_file_by_file(options):
         assert values_in(files_under("out")) == {mean}
 
 
+def test_folders_that_are_half_deleted_change_nothing():
+    for step in (1, 3):
+        for name in ("encoder", "decoder"):
+            save({"a.weight": t(step, ord(name[0]))}, f"run/step_{step}/{name}.pt")
+        write(f"run/step_{step}/notes.txt", "kept")
+    distavg.update("run", "out")
+    before = files_under("out")
+    for path in ("step_1/decoder.pt", "step_3/notes.txt", "step_3/encoder.pt"):
+        os.remove(f"run/{path}")
+        distavg.update("run", "out")
+        assert files_under("out") == before
+
+
 def test_those_that_were_deleted_before_they_could_be_read_are_named():
     put(10), put(20), truncate(put(30))
     updated()

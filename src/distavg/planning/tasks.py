@@ -38,7 +38,7 @@ class Recipe(NamedTuple):
 
     rule: Rule
     rows: tuple[Row, ...]
-    read: str  # The sources' dtype, or the sum's if they have several.
+    read: str  # The sources' dtype, or if they have several, one that holds them all.
     sum: str
     write: str
     variance: str | None  # If these rows could make a variance negative: the ending of its name.
@@ -123,9 +123,8 @@ def _recipe(wanted: _Wanted, dtypes: frozenset[str], variance: str | None, accum
     if reads != {write}:
         rule = Rule.AVERAGE  # A cast is the average of one.
     extrapolates = any(min(row.coefficients.values(), default=0) < 0 for row in rows)
-    return Recipe(
-        rule, rows, reads.pop() if len(reads) == 1 else wide, wide, write, variance if extrapolates else None
-    )
+    read = reads.pop() if len(reads) == 1 else "float32" if reads and "float64" not in reads else wide
+    return Recipe(rule, rows, read, wide, write, variance if extrapolates else None)
 
 
 def _wanted_by(number: int, output: OutputPlan, slots: Sequence[Slot], run: RunPlan) -> list[_Wanted]:

@@ -46,10 +46,12 @@ class NumpyArrays(threading.local):
             return np.frombuffer(data, dtype)
         if out is None:
             out = self.scratch("wide", len(data) // SIZES[dtype], wide)
-        if dtype in _HALVES:
-            numkong.astype(_as_halves(data, dtype), cast(Any, wide), out=out)
-        else:
+        if dtype not in _HALVES:
             out[...] = np.frombuffer(data, dtype)
+        elif wide == "float32":
+            numkong.astype(_as_halves(data, dtype), "float32", out=out)
+        else:  # NumKong has no vector code for this cast.
+            out[...] = self.widen(data, dtype, "float32")
         return out
 
     def add(self, total: Array, values: Array, weight: float, is_first: bool) -> None:

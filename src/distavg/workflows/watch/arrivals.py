@@ -34,6 +34,8 @@ class Arrivals:
             checkpoint.run = ""  # Wherever they were found, they are of one run.
         self._uncounted = [c for c in self.in_order(uncounted) if c not in self.history.entries]
         for checkpoint in self._uncounted:
+            if self.history.has_lost_files(checkpoint.file, self.readiness):
+                continue
             is_newest = checkpoint is self._uncounted[-1]
             reason = self.readiness.why_unfinished(checkpoint, self._expected() if is_newest else ())
             try:
@@ -73,12 +75,9 @@ class Arrivals:
         self.unfinished[checkpoint] = reason
 
     def _holds_up(self, checkpoint: Candidate) -> bool:
-        file = checkpoint.file
-        return (
-            self.options["method"] != "mean"
-            and self.readiness.is_there(file)
-            and self.readiness.is_recent(file)
-        )
+        if self.options["method"] == "mean" or self.history.has_path(checkpoint):
+            return False
+        return self.readiness.is_there(checkpoint.file) and self.readiness.is_recent(checkpoint.file)
 
     def _expected(self) -> set[str]:
         kinds = [self.readiness.kinds_of_members(checkpoint.file) for checkpoint in self.whole]

@@ -8,6 +8,7 @@ from itertools import pairwise
 from distavg import storage
 from distavg.discovery.candidates import Candidate
 from distavg.discovery.catalog import Index
+from distavg.discovery.names import Role
 from distavg.discovery.sections import main_section
 from distavg.errors import Advice, InputError, listing
 from distavg.formats.blocks import Stored, span
@@ -42,6 +43,11 @@ class History:
 
     def has_path(self, checkpoint: Candidate) -> bool:
         return stored_path(checkpoint.file.path) in self._by_path
+
+    def has_lost_files(self, checkpoint: File, readiness: Readiness) -> bool:
+        """Whether it is a counted one that is being deleted, or written again."""
+        counted = self._by_path.get(stored_path(checkpoint.path))
+        return counted in self.entries and len(readiness.versions(checkpoint)) < self.entries[counted].files
 
     def replace(self, counted: Candidate, twin: Candidate, entry: Counted) -> None:
         """It has been renamed, copied or written again."""
@@ -123,6 +129,7 @@ def gaps(counted: list[Candidate], new: list[Candidate], seen: list[Candidate]) 
         return []
     numbers = [moment[1] for moment in moments if moment]
     others = {checkpoint.moment[1] for checkpoint in seen if checkpoint.moment}
+    others |= {number for c in seen if not c.moment for number in c.name.integers(Role.BARE)[-1:]}
     known = sorted({*numbers, *others, *([0] if len(numbers) < 3 else [])})
     intervals = Counter(later - earlier for earlier, later in pairwise(known))
     usual = min(intervals, key=lambda interval: (-intervals[interval], interval), default=1)

@@ -202,7 +202,9 @@ class Running:
     def _publish(self, state: State, arrivals: Arrivals) -> None:
         everything, readiness = list(arrivals.history.entries), arrivals.readiness
         newest = everything[-1]
-        is_present = newest in arrivals.history.present
+        is_present = newest in arrivals.history.present and not arrivals.history.has_lost_files(
+            newest.file, readiness
+        )
         due: dict[int, Wanted] = {}
         for number, (path, options) in enumerate(self.variants):
             mark = {
