@@ -102,8 +102,8 @@ class Run:
         def decide() -> RunPlan:
             interned = [header._replace(schema=catalog.intern(header.schema)) for header in headers]
             plan = planner.Planner(selection, interned, opened, scope, catalog).plan()
-            for output in plan.outputs if reads_weights else ():
-                if output.template.approximation:
+            for output in plan.outputs:
+                if reads_weights and output.template.approximation:
                     plan.notices.append(self._judge(output, plan))
             return plan
 
@@ -114,10 +114,8 @@ class Run:
         from distavg.engine.products import relative_error
 
         assert output.template.approximation
-        updates, readers = (
-            output.template.approximation.updates,
-            self.readers(plan.selection, plan, plan.extents),
-        )
+        updates = output.template.approximation.updates
+        readers = self.readers(plan.selection, plan, plan.extents)
         with readers:
             error = relative_error(updates, output.choice.coefficients, readers.get, self.comm.meter.advance)
         return choosing.judge(

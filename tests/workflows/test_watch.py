@@ -183,6 +183,37 @@ def test_copies_and_new_names_count_once_and_strays_not_at_all():
     assert updated() == 3
 
 
+def test_the_output_takes_the_form_of_the_twin_that_is_named_for_its_step():
+    for step in (1, 3):
+        save(stepped(step, step, ema={"a.weight": t(0)} if step == 1 else None), "run/last.pt")
+        distavg.update("run", "out.pt")
+        save(stepped(step, step, name="numbered"), f"run/step_{step}.pt")
+        distavg.update("run", "out.pt")
+    assert load("out.pt") == stepped(2, 3, name="numbered")
+
+
+def test_a_folder_that_gets_its_name_when_it_is_whole_is_not_reported_as_lost():
+    save_folders([1, 3])
+    os.rename("run/checkpoint-2", "run/tmp-checkpoint-2")
+    os.rename(f"run/tmp-checkpoint-2/{INDEX}", INDEX)
+    distavg.update("run", "out")
+    os.rename(INDEX, f"run/tmp-checkpoint-2/{INDEX}")
+    os.rename("run/tmp-checkpoint-2", "run/checkpoint-2")
+    assert distavg.update("run", "out").notices == []
+    assert values_in(files_under("out")) == {2}
+
+
+def test_a_copy_without_a_step_does_not_take_the_place_of_a_deleted_one():
+    for number in (1, 2):
+        save(stepped(number), f"run/{number}.pt")
+    updated()
+    os.rename("run/2.pt", "run/best.pt")
+    os.remove("run/1.pt")
+    updated()
+    save(stepped(6), "run/3.pt")
+    assert updated() == 3
+
+
 def test_the_run_and_its_state_can_be_moved_together():
     put(1), put(2)
     distavg.update("run", "run/mean.pt")

@@ -15,8 +15,6 @@ from distavg.cli.process import Process
 from distavg.errors import spelled
 
 if TYPE_CHECKING:
-    from types import ModuleType
-
     from distavg.report import Report
     from distavg.run import Progress
 
@@ -34,9 +32,8 @@ class _Command(click.Command):
         groups: dict[str, list[tuple[str, str]]] = {title: [] for title in ("Options", *_GROUPS)}
         for parameter in self.get_params(ctx):
             if isinstance(parameter, click.Option) and (row := parameter.get_help_record(ctx)):
-                groups[
-                    next((t for t, names in _GROUPS.items() if parameter.name in names), "Options")
-                ].append(row)
+                titles = (title for title, names in _GROUPS.items() if parameter.name in names)
+                groups[next(titles, "Options")].append(row)
         for title, rows in groups.items():
             if rows:
                 with formatter.section(title):
@@ -72,12 +69,6 @@ def _print_json(value: Any) -> None:
     """JSON has no NaN and no infinity, so those become null."""
     fields = json.loads(json.dumps(dataclasses.asdict(value)), parse_constant=lambda _: None)
     terminal.answer(*json.dumps(fields, indent=2).split("\n"))
-
-
-def _plots() -> "ModuleType":
-    from distavg.cli import plot
-
-    return plot
 
 
 def _run(
@@ -160,15 +151,16 @@ def inspect(
 ) -> None:
     """Describe a checkpoint, or compare those of a run, from headers and a small sample of the weights."""
     from distavg.cli import inspection
+    from distavg.cli import plot as plots
 
     if not process.speaks:
         return
     if plot:
-        _plots().check(plot)
+        plots.check(plot)
     found = distavg.inspect(inputs, **options)
     if plot:
         process.catch_signals()
-        _plots().of_run(found, plot)
+        plots.of_run(found, plot)
     if as_json:
         _print_json(found)
     else:
@@ -195,13 +187,14 @@ def search(
     The candidates are a sweep's, or else the last 2, 4, 8, ... and all. The newest checkpoint always takes
     part, and with --metric so does the best. A search that was killed goes on where it stopped.
     """
+    from distavg.cli import plot as plots
     from distavg.cli import search as render
     from distavg.workflows.search.command import Command
 
     if not process.speaks:
         return
     if plot:
-        _plots().check(plot)
+        plots.check(plot)
     evaluate, heading = Command(command, process.environment), [render.HEADING]
     process.catch_signals()
     process.collect_garbage()
@@ -213,7 +206,7 @@ def search(
     found = distavg.search(inputs, evaluate, progress=progress, **options)
     terminal.say(*render.conclusion(found))
     if plot:
-        _plots().of_search(found, plot)
+        plots.of_search(found, plot)
     if as_json:
         _print_json(found)
     else:
@@ -245,7 +238,7 @@ def watch(
     It goes on until it is stopped, and can be killed and started again at any time. With --last or --best
     there is no state, and the output follows that selection.
     """
-    from distavg.cli import render
+    from distavg.cli.watch import Log
     from distavg.workflows.watch import steps
 
     if not process.speaks:
@@ -253,20 +246,15 @@ def watch(
     process.catch_signals()
     process.collect_garbage()
     reports = [steps.update(run, **options)] if once else steps.watch(run, interval=interval, **options)
-    said: set[str] | None = None
+    log = Log()
     for report in reports:
-        is_first = said is None
-        written = [output for output in report.outputs if is_first or not output.already_done]
-        notices = [notice for notice in report.notices if notice not in (said or ())]
-        said = set(report.notices) | (set() if written else said or set())
-        if lines := list(
-            render.update(dataclasses.replace(report, outputs=written, notices=notices), is_first)
-        ):
+        outputs, lines = log.news(report)
+        if lines:
             terminal.say(*lines)
-        if as_json and (written or once):
+        if as_json and (outputs or once):
             _print_json(report)
-        elif written:
-            terminal.answer(*(output.path for output in written))
+        elif outputs:
+            terminal.answer(*(output.path for output in outputs))
 
 
 @_command(declared.FLAGS)

@@ -111,17 +111,6 @@ def report(report: Report, may_divide_tensors: bool = False) -> Iterator[str]:
         yield from more_with_tensors(busy, len(report.ranks), "rank", written[0].path)
 
 
-def update(report: Report, is_first: bool) -> Iterator[str]:
-    """One of many in a log, so it is short."""
-    for output in report.outputs:
-        newest = paths.name(output.checkpoints[-1].path)
-        verb = "is up to date with" if output.already_done else "now has"
-        yield f"{output.path} {verb} {counted(len(output.checkpoints), 'checkpoint')}, up to {newest}."
-    if is_first:
-        yield from passed_over(report.passed_over, 3)
-    yield from notices(report.notices)
-
-
 def more_with_tensors(busy: int, count: int, noun: str, output: str) -> Iterator[str]:
     if not paths.is_url(output):
         yield (

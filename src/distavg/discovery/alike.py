@@ -76,9 +76,8 @@ def _is_grid(rows: list[tuple[int, ...]]) -> bool:
 def _assign(group: list[Candidate], numbers: tuple[int, ...]) -> None:
     pairs = list(zip(group, numbers, strict=True))
     for candidate in group:
-        if (
-            candidate.name.has_position and not candidate.states_position
-        ):  # All have it in their names, so it is a setting.
+        # All have the same position in their names, so that is a setting.
+        if candidate.name.has_position and not candidate.states_position:
             candidate.info.step = candidate.info.epoch = None
     readable = [(candidate.info, number) for candidate, number in pairs if not candidate.problem]
     # A name and an envelope may count epochs from 0 and from 1.

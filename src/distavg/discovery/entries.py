@@ -29,9 +29,8 @@ def classify(path: Path, value: Any, declared: Collection[str]) -> Kind:
         name = inert.dotted(path)
         if name in declared:
             return Kind.DECLARED_SECTION
-        if any(section.startswith(name + ".") for section in declared) and not looks_like_section(
-            path, value
-        ):
+        is_above = any(section.startswith(name + ".") for section in declared)
+        if is_above and not looks_like_section(path, value):
             return Kind.ABOVE_DECLARED_SECTION
     if frameworks.ENVELOPE.fullmatch(key):
         return Kind.ENVELOPE

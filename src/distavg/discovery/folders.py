@@ -122,9 +122,8 @@ class Folders:
             return False
         candidates = [self._catalog.candidate(folder) for folder in folders]
         readable = [candidate for candidate in candidates if not candidate.problem]
-        if len({candidate.moment for candidate in readable if candidate.states_position}) < max(
-            2, len(readable)
-        ):
+        stated = {candidate.moment for candidate in readable if candidate.states_position}
+        if len(stated) < max(2, len(readable)):
             return False
         is_for_checkpoints = not conventions.SNAPSHOT_WORDS.isdisjoint(
             word.removesuffix("s") for word in conventions.words(parent)
@@ -139,9 +138,8 @@ class Folders:
         )
 
     def has_several_models(self, folder: File) -> bool:
-        return sum(not _is_alias(path) for path in self.weights_in(folder)) > 1 and not self.holds_steps(
-            folder
-        )
+        models = [path for path in self.weights_in(folder) if not _is_alias(path)]
+        return len(models) > 1 and not self.holds_steps(folder)
 
     def kinds_of_members(self, folder: File) -> tuple[tuple[str, str], ...]:
         """It is the same for the checkpoints of one run."""

@@ -71,13 +71,12 @@ class GivenScores:
                 by_ending.setdefault(ending, []).append(candidate)
         by_step = grouped(candidates, lambda candidate: candidate.info.step)
         by_epoch = grouped(candidates, lambda candidate: candidate.info.epoch)
+        epochs = by_epoch.keys() - {None}
         has_steps = any(c.info.step is not None and not c.info.is_guess for c in candidates)
         for number, (keys, cells) in enumerate(self._entries):
             if "checkpoint" in keys:
                 named = self._named(str(keys["checkpoint"]), by_ending)
-            elif keys.get("step") is not None and (
-                has_steps or keys.get("epoch") not in by_epoch.keys() - {None}
-            ):
+            elif keys.get("step") is not None and (has_steps or keys.get("epoch") not in epochs):
                 named = by_step.get(keys["step"], [])
             else:
                 named = [] if keys.get("epoch") is None else by_epoch.get(keys["epoch"], [])
@@ -106,7 +105,9 @@ class GivenScores:
             if score is None:
                 if isinstance(cell, str) and cell.lower() not in _NO_VALUE:
                     candidate.given_doubts[name] = f"{self._source} has {cell!r}, which is no number"
-            elif (earlier := candidate.given_scores.setdefault(name, score)) not in (score,):
+            elif (
+                earlier := candidate.given_scores.setdefault(name, score)
+            ) is not score and earlier != score:
                 candidate.given_doubts[name] = f"{self._source} has both {earlier:g} and {score:g}"
 
     def check(self, kept: Sequence[Candidate]) -> list[str]:

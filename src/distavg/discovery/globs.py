@@ -46,6 +46,12 @@ def _fits(name: str, pattern: str) -> bool:
     return len(parts) == len(patterns) and all(map(fnmatch.fnmatchcase, parts, patterns))
 
 
+def _for_numbers(numbers: Sequence[str], wildcard: str, keeps_constants: bool) -> str:
+    if keeps_constants and len(set(numbers)) == 1:
+        return glob.escape(numbers[0])
+    return "*[0-9]" if any(text[0] == "-" for text in numbers) else wildcard
+
+
 def _patterns(names: Sequence[str]) -> Iterator[str]:
     """The plainest first."""
     pieces = [_NUMBER.split(name) for name in names]  # Text and numbers in turn.
@@ -54,11 +60,7 @@ def _patterns(names: Sequence[str]) -> Iterator[str]:
         for keeps_constants in (False, True):
             for wildcard in ("[0-9]*", "*[0-9]"):
                 yield "".join(
-                    glob.escape(column[0])
-                    if index % 2 == 0 or (keeps_constants and len(set(column)) == 1)
-                    else "*[0-9]"
-                    if any(text[0] == "-" for text in column)
-                    else wildcard
+                    _for_numbers(column, wildcard, keeps_constants) if index % 2 else glob.escape(column[0])
                     for index, column in enumerate(columns)
                 )
     start = os.path.commonprefix(list(names)).rstrip("0123456789.")  # noqa: RUF071 (by character)

@@ -31,9 +31,8 @@ def meant(typed: str | None, candidates: Collection[Candidate]) -> list[str]:
     given = {name for candidate in candidates for name in (*candidate.given_scores, *candidate.given_doubts)}
     if typed is None:
         return sorted({name for candidate in candidates for name in candidate.given_scores})
-    if any(
-        typed in candidate.name.pattern.text for candidate in candidates
-    ):  # All that stands before the score.
+    # The user may have typed all that stands before the score in a name.
+    if any(typed in candidate.name.pattern.text for candidate in candidates):
         typed = names.without_plain_words(typed) or typed
     own = {name for candidate in candidates for name in (*candidate.info.scores, *candidate.info.doubts)}
     return matches(typed, given) or matches(typed, own, {candidate.info.prefix for candidate in candidates})

@@ -1,5 +1,6 @@
 """Walk a folder, and list what may be a checkpoint by the folder whose series it would belong to."""
 
+import itertools
 from typing import NamedTuple
 
 from distavg import frameworks, storage
@@ -82,9 +83,9 @@ def checkpoints_among(
     siblings: list[File], survey: Folders, parent: str = "", is_listed: bool = False
 ) -> list[File]:
     """The folders that are one checkpoint each, by themselves or by their likeness to the others."""
-    verdicts = storage.each(survey.is_checkpoint, siblings, siblings[0].path) if siblings else []
-    found = [folder for folder, verdict in zip(siblings, verdicts, strict=True) if verdict]
-    rest = [folder for folder, verdict in zip(siblings, verdicts, strict=True) if not verdict]
+    are_checkpoints = storage.each(survey.is_checkpoint, siblings, siblings[0].path) if siblings else []
+    found = list(itertools.compress(siblings, are_checkpoints))
+    rest = [folder for folder, is_one in zip(siblings, are_checkpoints, strict=True) if not is_one]
     for group in grouped(rest, lambda folder: likeness(names.parse(paths.name(folder.path)))).values():
         if len(group) > 1 and survey.are_steps(group, parent):
             found += group

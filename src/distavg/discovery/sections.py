@@ -206,12 +206,10 @@ class _Walker:
         for key, child in children:
             if type(key) is int and inert.is_row(child):
                 self._count(child, path)
-            elif (inert.is_container(child) and not inert.as_tensor(child)) or self._is_declared(
-                (*path, key)
-            ):
-                self._visit(
-                    container, child, (*path, key), entries.classify((*path, key), child, self._declared)
-                )
+                continue
+            inner = (*path, key)
+            if (inert.is_container(child) and not inert.as_tensor(child)) or self._is_declared(inner):
+                self._visit(container, child, inner, entries.classify(inner, child, self._declared))
 
     def _visit(self, container: Any, value: Any, path: Path, kind: Kind) -> None:
         """Deal with an entry that is no part of a section."""

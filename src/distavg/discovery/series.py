@@ -41,8 +41,9 @@ class SeriesFinder:
         ]
         plain = [group for group in groups if not group[0].name.pattern.is_alias]
         if several := [group for group in self._merged(plain) if len(group) > 1]:
-            for marked in (group for group in groups if group[0].name.pattern.is_alias):
-                several[0] += self._joiner.in_range_of(several[0], marked) if len(several) == 1 else []
+            for group in groups:
+                if len(several) == 1 and group[0].name.pattern.is_alias:
+                    several[0] += self._joiner.in_range_of(several[0], group)
             return several
         if several := [group for group in self._merged(groups) if len(group) > 1]:
             return several
@@ -136,9 +137,8 @@ def _mark_clashes(series: Series) -> None:
         (c for c in series if c.moment and not c.problem), lambda c: (c.run, c.name.position, c.moment)
     )
     for (_, named, _), (first, *others) in placed.items():
-        is_copy = others and names.without_copy_mark(others[0].file.path) == names.without_copy_mark(
-            first.file.path
-        )
+        unmarked = {names.without_copy_mark(candidate.file.path) for candidate in (first, *others[:1])}
+        is_copy = len(unmarked) == 1
         if others and (is_copy or (named[0] is not None and len({key[2] for key in placed}) > 1)):
             problem = InputError(
                 f"{first.file.path} and {others[0].file.path} are named for one step, "

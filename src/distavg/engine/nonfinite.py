@@ -84,15 +84,13 @@ def _read_again(
     )
     reads = read_piece(piece, ((reader(source), None) for source in row.coefficients), arrays)
     for (source, coefficient), reading in zip(row.coefficients.items(), reads, strict=True):
-        values = arrays.to_numpy(arrays.widen(reading.data, recipe.read, recipe.sum))[places].astype(
-            np.float64
-        )
+        piece_values = arrays.to_numpy(arrays.widen(reading.data, recipe.read, recipe.sum))
+        values = piece_values[places].astype(np.float64)
         if suspects.first_value is None:
             suspects.first_value = values
         suspects.exact_sum += coefficient * values
-        suspects.is_shared &= (values == suspects.first_value) | (
-            np.isnan(values) & np.isnan(suspects.first_value)
-        )
+        are_both_nan = np.isnan(values) & np.isnan(suspects.first_value)
+        suspects.is_shared &= (values == suspects.first_value) | are_both_nan
         is_first_culprit = ~np.isfinite(values) & (suspects.culprit == _NONE)
         suspects.culprit[is_first_culprit] = source
         suspects.culprits_value[is_first_culprit] = values[is_first_culprit]

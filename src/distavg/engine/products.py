@@ -13,7 +13,7 @@ from distavg.engine import strided
 from distavg.engine.arrays.numpy_arrays import NumpyArrays
 from distavg.engine.buckets import Piece, TensorRange
 from distavg.engine.source_reader import SourceReader
-from distavg.errors import InputError
+from distavg.errors import NotFiniteError
 from distavg.formats.blocks import Stored, byte_size, row_major
 from distavg.planning.tasks import Row
 from distavg.planning.updates import Computed, Scale, Update
@@ -72,10 +72,9 @@ class Products:
         if update.averages_factors:
             return _of_mean_factors(update, coefficients, self._reader, dtype)
         weights = {source: coefficients[source] / unit for source in sources}
-        if is_stacked:  # A merged tensor needs no room for the other ranks' factors.
-            weights = (
-                weights if computed.part in ("up", "down") else {source: weights[source] for source in own}
-            )
+        if is_stacked:
+            if computed.part not in ("up", "down"):  # A product needs no room for the other ranks' factors.
+                weights = {source: weights[source] for source in own}
             return _stacked(update, weights, own, self._reader, dtype)
         up, down = _reduced(_stacked(update, weights, own, self._reader, "float64"), update, len(own))
         return Pair(up.astype(dtype), down.astype(dtype))
@@ -92,10 +91,8 @@ def _fill(out: Any, wanted: TensorRange, computed: Computed, pair: Pair) -> None
         out[...] = factor.reshape(shape)[box].reshape(-1)[wanted.start : wanted.start + wanted.count]
         return
     left, right = pair if computed.part == "product" else (pair.down.T, pair.up.T)
-    left, right = (
-        left[box[0]],
-        right.reshape(len(right), *shape[1:])[(slice(None), *box[1:])].reshape(len(right), -1),
-    )
+    left, rank = left[box[0]], len(right)
+    right = right.reshape(rank, *shape[1:])[(slice(None), *box[1:])].reshape(rank, -1)
     columns = right.shape[1]
     first, skip = divmod(wanted.start, columns)
     rows = left[first : -(-(wanted.start + wanted.count) // columns)]
@@ -112,7 +109,7 @@ def _read(source: SourceReader, stored: Stored, name: str) -> Any:
     values = NumpyArrays(0).widen(data, stored.dtype, "float64", np.empty(math.prod(stored.shape)))
     if not np.isfinite(values).all():
         source.check_unchanged()
-        raise InputError(
+        raise NotFiniteError(
             f"{source.path}: {name} holds a NaN or an infinity. Did the run diverge? "
             "Leave that checkpoint out."
         )
@@ -140,7 +137,8 @@ def _stacked(
     """[w₁s₁B₁ … wₙsₙBₙ] and [A₁; …; Aₙ], whose product is Σ wₖsₖBₖAₖ. Sources that are not `own` stay 0."""
     places, rank = {}, 0
     for source in weights:
-        places[source] = slice(rank, rank := rank + update.factors[source].rank)
+        places[source] = slice(rank, rank + update.factors[source].rank)
+        rank = places[source].stop
     rows, columns = update.shape
     stack = Pair(np.zeros((rows, rank), dtype), np.zeros((rank, columns), dtype))
 

@@ -29,7 +29,7 @@ class Outcome(NamedTuple):
 
 
 class Findings(NamedTuple):
-    """What summing a share has shown. Only all shares together allow a verdict."""
+    """What summing a share has shown. Only all shares together tell whether all is well."""
 
     account: Rank
     partly_seen: checksums.PartlySeen

@@ -56,7 +56,7 @@ def words(text: str) -> list[str]:
 
 
 def direction(metric: str) -> str | None:
-    """ "min" or "max", if the name tells which end is best."""
+    """Which end is best, "min" or "max", if the name tells."""
     found = set(words(metric))
     lower, higher = found & LOWER_IS_BETTER, found & HIGHER_IS_BETTER
     if bool(lower) == bool(higher) or found & NEGATION_WORDS:

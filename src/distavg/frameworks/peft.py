@@ -20,7 +20,7 @@ _HARMLESS_VARIANTS = ("use_rslora", "eva_config", "runtime_config", "megatron_co
 _COVERAGE = ("target_modules", "exclude_modules", "layers_to_transform", "layers_pattern")
 # Settings that leave what a trained adapter computes as it is.
 OF_TRAINING = re.compile(r".*dropout|base_model_name_or_path|revision|auto_mapping|inference_mode|.*_version")
-_OF_SCALE = ("r", "lora_alpha", "rank_pattern", "alpha_pattern", "use_rslora")
+OF_SCALE = ("r", "lora_alpha", "rank_pattern", "alpha_pattern", "use_rslora")
 MUST_AGREE = ("lora_bias", "alora_invocation_tokens", "layer_replication", "trainable_token_indices")
 UNMERGEABLE = ("alora_invocation_tokens", "layer_replication")
 
@@ -44,11 +44,6 @@ def scale(config: Mapping[str, Any], module: str, rank: int) -> float:
     matching = (alpha for key, alpha in patterns if re.match(rf"(.*\.)?({key})$", module))
     alpha = float(next(matching, config.get("lora_alpha", 8)))
     return alpha / (math.sqrt(rank) if config.get("use_rslora") else rank)
-
-
-def other_scale(ours: Mapping[str, Any], theirs: Mapping[str, Any]) -> str | None:
-    """A setting by which two configs scale the same factors differently."""
-    return next((key for key in _OF_SCALE if (ours.get(key) or None) != (theirs.get(key) or None)), None)
 
 
 def restated(config: Mapping[str, Any], ranks: Mapping[str, int], covers_more: bool) -> dict[str, Any]:

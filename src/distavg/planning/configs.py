@@ -1,7 +1,7 @@
 """Compare the inputs' configs."""
 
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 from distavg import frameworks
@@ -21,17 +21,23 @@ def _settings(config: Any) -> dict[str, Any]:
     return settings
 
 
+def differing(keys: Iterable[str], ours: Mapping[str, Any], theirs: Mapping[str, Any]) -> list[str]:
+    """A setting that is absent equals one that is empty or off."""
+    return [key for key in keys if (ours.get(key) or None) != (theirs.get(key) or None)]
+
+
 def _differences(theirs: Any, ours: Any, ignored: re.Pattern[str] | None = None) -> str:
     ours, theirs = _settings(ours), _settings(theirs)
-    keys = [key for key in ours | theirs if (ours.get(key) or None) != (theirs.get(key) or None)]
-    keys = [key for key in keys if not (ignored and ignored.fullmatch(key))]
+    keys = [key for key in differing(ours | theirs, ours, theirs) if not (ignored and ignored.fullmatch(key))]
     return listing(f"{key} is {theirs.get(key)!r}, not {ours.get(key)!r}" for key in keys)
 
 
 def compare(configs: dict[str, dict[str, Any]], reference: str, notify: Callable[[str], None]) -> None:
     """`configs` has each input's config files, by the input's path. Adapters' are not compared."""
     for name, config in configs[reference].items():
-        for path, files in () if name.endswith(frameworks.ADAPTER_CONFIGS) else configs.items():
+        if name.endswith(frameworks.ADAPTER_CONFIGS):
+            continue
+        for path, files in configs.items():
             if differences := _differences(files.get(name, config), config):
                 notify(f"The reference's {name} is kept. In {path}, {differences}.")
                 break

@@ -166,7 +166,7 @@ class _Fitter:
         else:
             is_omitted = self._like_ties and heads.embedding_for(name, own, theirs)
             original = heads.embedding_for(name, own, self._stored) if is_omitted else None
-        if original is None or original[:2] != own[:2] or self._has_base:
+        if original is None or (original.dtype, original.shape) != (own.dtype, own.shape) or self._has_base:
             return False
         return _sample(own, self._reference.extents) == _sample(original, self._reference.extents)
 

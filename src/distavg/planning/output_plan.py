@@ -1,6 +1,7 @@
 """What planning returns. It is plain data: no callback, no open file, and it can be pickled."""
 
-from dataclasses import dataclass
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
 from typing import Any, Literal, NamedTuple
 
 from distavg.formats.blocks import Stored, Tensor
@@ -83,3 +84,8 @@ class RunPlan:
     # Of the references and the base. Planning may have located more in them than their sections.
     extents: dict[int, Extents]
     notices: list[str]
+
+    def with_records(self, records: Iterable[dict[str, Any]]) -> "RunPlan":
+        """One for each output, for a job that knows more than this plan's own sources tell."""
+        pairs = zip(self.outputs, records, strict=True)
+        return replace(self, outputs=[replace(output, record=record) for output, record in pairs])

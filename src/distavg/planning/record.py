@@ -6,6 +6,8 @@ from collections.abc import Sequence
 from typing import Any
 
 from distavg.options import FLAGS, Options, RunOptions, weights_by_glob
+from distavg.planning import summary
+from distavg.report import Contribution
 from distavg.selection.choices import Choice, Selection
 from distavg.storage import File, paths
 
@@ -17,11 +19,7 @@ def make(
 ) -> dict[str, Any]:
     """`files` has each source's files. The digest tells them from all others, or is None if nothing can."""
     numbers = [*choice.coefficients, *([] if selection.base is None else [selection.base])]
-    names = paths.relative_names([selection.sources[number].file.path for number in choice.coefficients])
-    checkpoints = [
-        {"path": name, "step": selection.sources[number].step, "coefficient": coefficient}
-        for name, (number, coefficient) in zip(names, choice.coefficients.items(), strict=True)
-    ]
+    checkpoints = stated_checkpoints(summary.contributions(choice, selection.sources))
     record = {"version": VERSION, "checkpoints": checkpoints, "options": stated_options(choice.options)}
     if choice.overrides:
         record["weights_for"] = [
@@ -32,6 +30,14 @@ def make(
         record["adapter"] = adapter
     inputs = [fingerprint(selection.sources[number].file, files[number]) for number in numbers]
     return record | {"digest": None if None in inputs else digest([record, inputs])}
+
+
+def stated_checkpoints(checkpoints: Sequence[Contribution]) -> list[dict[str, Any]]:
+    names = paths.relative_names([checkpoint.path for checkpoint in checkpoints])
+    return [
+        {"path": name, "step": checkpoint.step, "coefficient": checkpoint.coefficient}
+        for name, checkpoint in zip(names, checkpoints, strict=True)
+    ]
 
 
 def stated_options(given: Options) -> dict[str, Any]:

@@ -17,18 +17,16 @@ from distavg.discovery.sections import (
     find_structure,
     full_name,
     is_masters,
-    main_section,
     require_main,
 )
-from distavg.errors import Advice, InputError, UsageError, listing, spelled
+from distavg.errors import InputError, listing, spelled
 from distavg.formats import inert
 from distavg.formats.blocks import Stored, Tensor, byte_size
 from distavg.formats.checkpoint import Checkpoint
 from distavg.formats.contents import Contents, Slot
-from distavg.formats.dtypes import SUMMABLE
 from distavg.formats.headers import nesting
 from distavg.options import Options, declared_sections, in_bytes, values, weights_by_glob
-from distavg.planning import arithmetic, edits, rules, wrappers
+from distavg.planning import arithmetic, completion, edits, rules
 from distavg.planning.matching import Globs, Matcher, section_for
 from distavg.planning.output_plan import Given, LeftOut, Origin, Template, TensorPlan
 from distavg.planning.pairing import NamedSchema
@@ -44,10 +42,6 @@ class Scope(enum.Enum):
     SAMPLE = enum.auto()  # To measure distances, for which an adapter's factors are tensors like any other.
     MAIN_SECTION = enum.auto()  # Without `only`, the main section, as if it had been named.
     PART = enum.auto()  # It is a part of a larger job, whose options may name what these sources lack.
-
-
-class NeedlessBase(UsageError):
-    """`--base` would add no weight."""
 
 
 class _TieConflict(Exception):
@@ -259,9 +253,8 @@ class TemplateBuilder:
         return found
 
     def _rules(self, section: Section, ours: dict[str, Stored], excludes: Globs) -> dict[str, Rule]:
-        rule_of = {name: rules.rule_for(name, ours) for name in ours} | dict.fromkeys(
-            section.packed, Rule.REQUIRE
-        )
+        rule_of = {name: rules.rule_for(name, ours) for name in ours}
+        rule_of |= dict.fromkeys(section.packed, Rule.REQUIRE)
         if self.inputs and (derived := [name for name in ours if frameworks.is_derived(name, ours)]):
             names = listing(repr(full_name(section.name, name)) for name in derived)
             self.notify(
@@ -289,35 +282,8 @@ class TemplateBuilder:
         return {inert.dotted(optimizer.path): optimizer.state for optimizer in optimizers}
 
     def _add_base(self, sections: dict[str, Section], base: Checkpoint) -> None:
-        base_sections = find_structure(base, declared_sections(self.options)).sections
-        main = sections.get(main_section(sections) or "")
-        trainable, before = set(main.tensors) if main else set(), set(self._plans)
-        for section in sections.values():
-            whole = base_sections.get(section.name) or base_sections[require_main(base_sections, base.path)]
-            if not (
-                trainable & section.tensors.keys() or wrappers.pair_names(whole.tensors, section.tensors)
-            ):
-                continue  # Another model, such as a discriminator.
-            in_base = whole.stored()
-            for name, base_name in edits.complete(section, whole, base, self.notify).items():
-                is_castable = base_name in in_base and rules.is_castable(
-                    base_name, in_base, rules.rule_for(base_name, in_base)
-                )
-                for _, tensor in inert.tensors_in(section.values[name]):
-                    base.locate([tensor])
-                    plan = TensorPlan(
-                        full_name(section.name, name), section.name, Rule.COPY, "base", tensor.stored
-                    )
-                    self._add(tensor, plan, is_castable)
-        added = (self._plans[tensor] for tensor in self._plans.keys() - before)
-        if not any(plan.in_origin.dtype in SUMMABLE and not rules.is_optional(plan.name) for plan in added):
-            method, like = Advice.use(method="task-arithmetic"), Advice.use(base=None, like=base.path)
-            raise NeedlessBase(
-                f"--base would add nothing: the inputs have every weight of {base.path}. To add their "
-                f"differences from it, pass {method} with --weights. To write the mean in its form, pass "
-                f"{Advice.use(like=base.path)} instead.",
-                advice=[like],
-            )
+        for added in completion.complete(sections, base, declared_sections(self.options), self.notify):
+            self._add(*added)
 
     def _add_envelope(self, tree: Any, structure: Structure) -> None:
         """A tensor there that is tied to one of a section follows it, unless that one is cast."""

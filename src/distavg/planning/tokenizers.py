@@ -36,15 +36,11 @@ def sum_up(files: Mapping[str, File]) -> dict[str, Summed]:
 def compare(inputs: dict[str, dict[str, Summed]], reference: str, notify: Callable[[str], None]) -> None:
     """`inputs` has each one's tokenizer files, by its path."""
     ours = inputs[reference]
-    variants = {
-        tuple((name, summed.crc) for name, summed in files.items()): path for path, files in inputs.items()
-    }
+    variants = {_crcs(files): path for path, files in inputs.items()}
     own: _Meaning | None = None
     for path in variants.values():
         theirs = inputs[path]
-        if not (ours and theirs) or {n: s.crc for n, s in ours.items()} == {
-            n: s.crc for n, s in theirs.items()
-        }:
+        if not (ours and theirs) or _crcs(ours) == _crcs(theirs):
             continue
         try:
             own = own or _meaning(ours)
@@ -56,6 +52,10 @@ def compare(inputs: dict[str, dict[str, Summed]], reference: str, notify: Callab
         differences += [f"{name} is another" for name in binary if ours[name].crc != theirs[name].crc]
         if differences:
             notify(f"The reference's tokenizer is kept. In {path}, {'; '.join(differences)}.")
+
+
+def _crcs(files: dict[str, Summed]) -> frozenset[tuple[str, int]]:
+    return frozenset((name, summed.crc) for name, summed in files.items())
 
 
 def _differences(ours: _Meaning, theirs: _Meaning) -> list[str]:

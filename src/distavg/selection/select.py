@@ -81,9 +81,8 @@ def _shares(
 
 def _reference(share: Share, options: Options) -> Candidate:
     if options["reference"] is None:
-        return (
-            [candidate for candidate, value in share.items() if value > 0] or list(filter(share.get, share))
-        )[-1]
+        positive = [candidate for candidate, value in share.items() if value > 0]
+        return (positive or [candidate for candidate, value in share.items() if value])[-1]
     path = paths.clean(options["reference"])
     if candidate := named(path, share):
         return candidate

@@ -13,7 +13,7 @@ from distavg.formats import inert
 from distavg.formats.blocks import Shape
 from distavg.formats.contents import Contents
 from distavg.frameworks import peft, transformers
-from distavg.planning import differences, rules, wrappers
+from distavg.planning import configs, differences, rules, wrappers
 
 StateDict = dict[str, Any]
 
@@ -125,9 +125,9 @@ def _takes_shape(model: torch.nn.Module, buffer: torch.Tensor, shape: Shape) -> 
 
 def _check_scale(state: ModelState, contents: Contents) -> None:
     """The factors are right for the reference's scale alone."""
-    saved = contents.form.config(peft.CONFIG)
-    if saved and state.adapter_config and (key := peft.other_scale(saved, state.adapter_config)):
-        raise _mismatch(f"The model's adapter has another {key} than {contents.form.path}.")
+    saved, live = contents.form.config(peft.CONFIG), state.adapter_config
+    if saved and live and (keys := configs.differing(peft.OF_SCALE, saved, live)):
+        raise _mismatch(f"The model's adapter has another {keys[0]} than {contents.form.path}.")
 
 
 def _mismatch(problem: str, way_out: str = "") -> MismatchError:

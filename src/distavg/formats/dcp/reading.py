@@ -69,7 +69,7 @@ class DcpCheckpoint(Checkpoint):
     def _tiling(self, tensor: Tensor) -> list[Item]:
         """Its chunks in order, each once."""
         name, items = self.chunks.pop(tensor)
-        distinct = {item[3:]: item for item in reversed(items)}
+        distinct = {(item.origin, item.shape): item for item in reversed(items)}
         if not boxes.tile(tensor.stored.shape, distinct):
             raise FormatError(
                 f"{self.path}: the chunks of {name!r} do not make up the tensor. {self._what_may_lack()}"
@@ -128,7 +128,9 @@ class DcpCheckpoint(Checkpoint):
             number, file = self._number(value.item.file), self.files[value.item.file]
             with contextlib.closing(storage.reader(file)) as reader, parsing(file.path):
                 _check_inside(value.item, file)
-                return torch_save.read_zip(Window(file, reader, *value.item[1:3]), self.extents, number).tree
+                return torch_save.read_zip(
+                    Window(file, reader, value.item.start, value.item.size), self.extents, number
+                ).tree
         if isinstance(value, dict | list):
             for key, child in inert.children(value):
                 value[key] = self.unpack(child)

@@ -75,9 +75,8 @@ def join_files(checkpoint: Checkpoint, form: MembersForm, singles: dict[str, Che
             if world:
                 folder, stem = posixpath.split(model)
                 component = Component({}, joined=dtensors.join(checkpoint.path, members), new_folder=folder)
-                _replace(
-                    checkpoint, form, names, folder or "model" if stem in ("model", "") else model, component
-                )
+                is_folders_own = stem in ("model", "")
+                _replace(checkpoint, form, names, (folder or "model") if is_folders_own else model, component)
 
 
 def check_optimizer_ranks(form: MembersForm) -> None:

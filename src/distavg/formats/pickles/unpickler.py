@@ -11,7 +11,7 @@ from typing import Any
 from distavg import limits
 from distavg.formats.blocks import Block, Shape, Stored, Tensor, checked_shape, span
 from distavg.formats.dtypes import DTYPES, SIZES
-from distavg.formats.inert import FROM_TYPE, Global, LongText, Node, Storage, named
+from distavg.formats.inert import FROM_TYPE, LongText, Node, Storage, named
 from distavg.formats.pickles import opcodes
 
 # Given a storage's key and its size in bytes, the extent that holds it.
@@ -119,15 +119,7 @@ class _TensorV2(_Builder):
 
 class _TensorV3(_Builder):
     def __call__(
-        self,
-        storage: Any,
-        at: Any,
-        shape: Any,
-        strides: Any,
-        grad: Any,
-        _: Any,
-        dtype: Global,
-        flags: Any = 0,
+        self, storage: Any, at: Any, shape: Any, strides: Any, grad: Any, _: Any, dtype: Any, flags: Any = 0
     ) -> Any:
         return _view(storage, at, shape, strides, grad, dtype, flags)
 

@@ -113,9 +113,9 @@ def check_like(inputs: Inputs, like: Checkpoint) -> None:
     """Its config will stand beside factors that have the reference's scales."""
     ours = inputs.headers[inputs.reference].configs.get(peft.CONFIG, {})
     theirs = like.configs.get(peft.CONFIG, ours)
-    if key := peft.other_scale(ours, theirs):
+    if keys := configs.differing(peft.OF_SCALE, ours, theirs):
         raise MismatchError(
-            f"The adapter of --like {like.path} has another {key} than the reference. Drop --like."
+            f"The adapter of --like {like.path} has another {keys[0]} than the reference. Drop --like."
         )
 
 

@@ -12,6 +12,7 @@ from distavg.formats.dtypes import FLOATS, SIZES
 from distavg.frameworks import adapters, diffusers, kohya, peft
 from distavg.frameworks.adapters import FactorName
 from distavg.planning import wrappers
+from distavg.planning.configs import differing
 from distavg.planning.updates import Factors, Scale
 
 
@@ -151,7 +152,7 @@ def check_alike(found: Mapping[int, Adapter], reference: int) -> dict[str, dict[
 def _check_settings(theirs: Adapter, ours: Adapter) -> None:
     for prefix, config in theirs.settings.configs.items():
         own = ours.settings.configs.get(prefix, config)
-        if keys := [key for key in peft.MUST_AGREE if (config.get(key) or None) != (own.get(key) or None)]:
+        if keys := differing(peft.MUST_AGREE, own, config):
             raise MismatchError(
                 f"The adapters {theirs.path} and {ours.path} differ in {listing(keys)}, so no one adapter "
                 "does what both do. Remove one of the two."
@@ -166,10 +167,8 @@ def unknown_scale(adapter: Adapter, why: str) -> InputError:
 
 
 def _not_one_product(path: str, why: str) -> InputError:
-    factors, problem = (
-        Advice.use(factors=True),
-        f"{path} is an adapter whose update is not one product: {why}.",
-    )
+    factors = Advice.use(factors=True)
+    problem = f"{path} is an adapter whose update is not one product: {why}."
     error = NotOneProduct(
         f"{problem} For checkpoints of one run, pass {factors} to average each tensor by itself. "
         "Otherwise merge each into its model first.",

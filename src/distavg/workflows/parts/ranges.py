@@ -158,11 +158,7 @@ class RangesPlan(SplitFile):
         plan = run.plan_alone(
             self.selection(storage.each(self.unchanged_source, sources), choices), reads_weights=False
         )
-        records = (output["record"] for output in self.fields["outputs"])
-        outputs = [
-            replace(output, record=record) for output, record in zip(plan.outputs, records, strict=True)
-        ]
-        return replace(plan, outputs=outputs)
+        return plan.with_records(output["record"] for output in self.fields["outputs"])
 
     def run_part(self, index: int, progress: Progress | None) -> Report:
         merging = f"The parts in {self.folder} are being merged."

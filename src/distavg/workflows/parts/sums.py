@@ -14,9 +14,10 @@ from distavg.errors import Advice, ChecksumError, FormatError, InputError, Usage
 from distavg.formats.contents import Contents
 from distavg.formats.layout import Layout
 from distavg.planning import record
+from distavg.planning.completion import NeedlessBase
 from distavg.planning.output_plan import RunPlan
 from distavg.planning.pairing import is_same_but_for_step
-from distavg.planning.template import NeedlessBase, Scope
+from distavg.planning.template import Scope
 from distavg.report import Contribution, PassedOver, Plan, Report
 from distavg.run import Job, Progress, schedule, start
 from distavg.selection.choices import Choice, Selection, Source
@@ -162,8 +163,7 @@ class SumsPlan(SplitFile):
             [Choice(fields["output"], options, shares, reference=len(parts))],
         )
         with start(options) as run:
-            plan = run.plan_alone(selection)
-            plan = replace(plan, outputs=[replace(plan.outputs[0], record=fields["record"])])
+            plan = run.plan_alone(selection).with_records([fields["record"]])
             return run.fill(selection, run.lay_out(plan), progress)
 
     def _as_of_whole_job(self, report: Report) -> Report:

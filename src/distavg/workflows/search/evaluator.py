@@ -58,7 +58,7 @@ class Evaluator:
             return None
         with start(self._averages.options, catalog=self._averages.catalog) as run:
             plan = self._plan(run, selection)
-            plan = replace(plan, outputs=[replace(plan.outputs[0], record=plan.outputs[0].record | record)])
+            plan = plan.with_records([plan.outputs[0].record | record])
             return run.fill(plan.selection, schedule(plan, [self._target(plan)]))
 
     def _target(self, plan: RunPlan) -> Target:

@@ -1,15 +1,18 @@
 """Sort out the checkpoints that a running average has not counted: new, the same again, or not whole."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 
+from distavg.discovery import names
 from distavg.discovery.candidates import Candidate, Found
-from distavg.errors import InputError, NoInputsError
+from distavg.errors import Advice, ChecksumError, InputError, NoInputsError
 from distavg.options import Options
 from distavg.report import TWIN
 from distavg.selection import filters, order
-from distavg.workflows.watch import history as histories
-from distavg.workflows.watch.history import History
+from distavg.selection.order import Positions
+from distavg.storage import File, paths
+from distavg.workflows.watch.gaps import notices_of_gaps
+from distavg.workflows.watch.history import History, describe
 from distavg.workflows.watch.readiness import Readiness
 from distavg.workflows.watch.state import Counted, State, stored_path
 
@@ -24,80 +27,132 @@ class Arrivals:
     skip_earlier: bool
     folder: str  # The state's, for messages.
     notify: Callable[[str], None]
-    whole: dict[Candidate, Counted] = field(default_factory=dict)  # The new ones, oldest first.
-    unfinished: dict[Candidate, str] = field(default_factory=dict)  # With the reason.
     _uncounted: list[Candidate] = field(default_factory=list)  # Oldest first.
+    _whole: dict[Candidate, Counted] = field(default_factory=dict)  # Those of them that are to be counted.
+    _unfinished: dict[Candidate, str] = field(default_factory=dict)  # With the reason.
 
     def sort_out(self) -> None:
-        uncounted = [c for c in self.found.candidates if c not in self.history.entries]
-        for checkpoint in (*self.history.entries, *uncounted):
+        counted = self.history.entries
+        uncounted = [checkpoint for checkpoint in self.found.candidates if checkpoint not in counted]
+        for checkpoint in (*counted, *uncounted):
             checkpoint.run = ""  # Wherever they were found, they are of one run.
-        self._uncounted = [c for c in self.in_order(uncounted) if c not in self.history.entries]
+        self._uncounted = [checkpoint for checkpoint in self.in_order(uncounted) if checkpoint not in counted]
         for checkpoint in self._uncounted:
-            if self.history.has_lost_files(checkpoint.file, self.readiness):
-                continue
-            is_newest = checkpoint is self._uncounted[-1]
-            reason = self.readiness.why_unfinished(checkpoint, self._expected() if is_newest else ())
-            try:
-                if reason is None:
-                    self.whole[checkpoint] = histories.describe(checkpoint, self.readiness)
-            except InputError as error:
-                reason = str(error)
-            if reason:
-                self.unfinished[checkpoint] = reason
+            if not self.history.has_lost_files(checkpoint.file, self.readiness):
+                self._examine(checkpoint)
         self._drop_known()
         self._drop_out_of_bounds()
-        for checkpoint in self.whole:
+        for checkpoint in self._whole:
             if checkpoint.problem:
                 raise checkpoint.problem
-        order.require_known([*self.history.entries, *self.whole], self.options, "A watch")
+        order.require_known([*counted, *self._whole], self.options, "A watch")
 
     def in_order(self, uncounted: list[Candidate]) -> list[Candidate]:
         """With the counted ones."""
-        if self.options["order"] in ("listed", "mtime"):
+        if not self._is_by_step:
             return [*self.history.entries, *order.oldest_first(uncounted, self.options, self.notify)]
         by_step: Options = self.options | {"order": None}
         return order.oldest_first([*self.history.entries, *uncounted], by_step, lambda _: None)
 
     def ready(self) -> list[Candidate]:
-        """Only a mean can take one in later. For the other methods, all wait behind it while it is recent."""
+        """Those that can be counted now, oldest first."""
         ready = []
         for checkpoint in self._uncounted:
-            if checkpoint in self.whole:
+            if checkpoint in self._whole:
                 ready.append(checkpoint)
-            elif checkpoint in self.unfinished and self._holds_up(checkpoint):
+            elif checkpoint in self._unfinished and self._holds_up_later_ones(checkpoint):
                 break
         return ready
 
-    def set_back(self, checkpoint: Candidate, reason: str) -> None:
-        """It has turned out not to be whole."""
-        del self.whole[checkpoint]
-        self.unfinished[checkpoint] = reason
-
-    def _holds_up(self, checkpoint: Candidate) -> bool:
-        if self.options["method"] == "mean" or self.history.has_path(checkpoint):
-            return False
-        return self.readiness.is_there(checkpoint.file) and self.readiness.is_recent(checkpoint.file)
-
-    def _expected(self) -> set[str]:
-        kinds = [self.readiness.kinds_of_members(checkpoint.file) for checkpoint in self.whole]
+    def usual_members(self, new: Iterable[Candidate]) -> set[str]:
+        """The kinds of files that these and all the counted ones have."""
+        kinds = [self.readiness.kinds_of_members(checkpoint.file) for checkpoint in new]
         if self.history.entries:
             kinds.append(set(self.state.members))
         return set.intersection(*kinds) if kinds else set()
 
+    def set_back_cause(self, error: InputError) -> bool:
+        """Whether a sum has failed on one that was not whole after all. That one then waits."""
+        damaged = f"{error.path}/" if isinstance(error, ChecksumError) else ""
+        for checkpoint in self.ready():
+            if damaged.startswith(f"{checkpoint.file.path}/") or self.readiness.has_changed(checkpoint.file):
+                del self._whole[checkpoint]
+                self._unfinished[checkpoint] = str(error)
+                return True
+        return False
+
+    def mark_counted(self, new: list[Candidate], everything: list[Candidate]) -> None:
+        """`everything` has the earlier ones too, in order."""
+        seen = [*self._unfinished, *(Candidate.named(File(path, 0, "", 0)) for path in self.state.unfinished)]
+        for notice in notices_of_gaps(list(self.history.entries), new, seen):
+            self.notify(notice)
+        entries = self.history.entries | {checkpoint: self._whole.pop(checkpoint) for checkpoint in new}
+        self.history.entries = {checkpoint: entries[checkpoint] for checkpoint in everything}
+        self.history.present.update(new)
+
+    def report_uncounted(self) -> list[str]:
+        """Say what waits, and what is lost. Returns the paths to look out for in the next update."""
+        waiting = self._unfinished | dict.fromkeys(self._whole, "It waits for an earlier one.")
+        there = {stored_path(file.path) for file in self.found.protected}
+        for checkpoint, reason in waiting.items():
+            file = checkpoint.file
+            if not self.readiness.is_there(file):
+                there.discard(stored_path(file.path))
+            elif not self.history.has_path(checkpoint):
+                what = (
+                    f"Waiting for {file.path}"
+                    if self.readiness.is_recent(file)
+                    else f"{file.path} is not counted"
+                )
+                self.notify(f"{what}. {reason}")
+        seen = dict.fromkeys([*self.state.unfinished, *(stored_path(c.file.path) for c in waiting)])
+        counted = {entry.path for entry in self.history.entries.values()}
+        uncounted = [path for path in seen if path not in counted]
+        for path in uncounted:
+            if path not in there and not self._was_renamed(path):
+                self.notify(f"{path} was deleted before it could be read whole, and is not in the average.")
+        return [path for path in uncounted if path in there]
+
+    @property
+    def _is_by_step(self) -> bool:
+        return self.options["order"] not in ("listed", "mtime")
+
+    def _examine(self, checkpoint: Candidate) -> None:
+        """Only the newest may still lack files: the trainer has moved on from the others."""
+        expected = self.usual_members(self._whole) if checkpoint is self._uncounted[-1] else ()
+        try:
+            if reason := self.readiness.why_unfinished(checkpoint, expected):
+                self._unfinished[checkpoint] = reason
+            else:
+                self._whole[checkpoint] = describe(checkpoint, self.readiness)
+        except InputError as error:
+            self._unfinished[checkpoint] = str(error)
+
+    def _holds_up_later_ones(self, checkpoint: Candidate) -> bool:
+        """Only a mean can take it in after them."""
+        if self.options["method"] == "mean" or self.history.has_path(checkpoint):
+            return False
+        return self.readiness.is_there(checkpoint.file) and self.readiness.is_recent(checkpoint.file)
+
+    def _was_renamed(self, path: str) -> bool:
+        """As `tmp-checkpoint-5` is, once it is whole."""
+        numbers = names.of_file(File(path, 0, "", 0)).numbers
+        return bool(numbers) and any(counted.name.numbers == numbers for counted in self.history.entries)
+
     def _drop_known(self) -> None:
         """Those that are counted under another name, or that lie where the average has already been."""
-        history, is_by_step = self.history, self.options["order"] not in ("listed", "mtime")
-        places = order.positions_of([*history.entries, *self.whole])[1] if is_by_step else {}
-        if places and len(history.entries) == 1 and places.keys().isdisjoint(history.entries):
-            history.entries.clear()  # It lay there alone before the run began, as a pretrained model does.
-        last = max((c for c in history.entries if c in places), key=places.__getitem__, default=None)
-        for checkpoint, entry in list(self.whole.items()):
-            if counted := self._counted_as(checkpoint, entry, places):
-                if counted not in history.present:
-                    history.replace(counted, checkpoint, entry)
+        counted = self.history.entries
+        places = order.positions_of([*counted, *self._whole])[1] if self._is_by_step else {}
+        if len(counted) == 1 and self._first_is_superseded(next(iter(counted)), places):
+            counted.clear()
+        last = max((known for known in counted if known in places), key=places.__getitem__, default=None)
+        for checkpoint, entry in list(self._whole.items()):
+            if twin := self._counted_as(checkpoint, entry, places):
+                is_stand_in = checkpoint in places or not places  # Or the state would lose its step.
+                if twin in self.found.candidates or not is_stand_in:
+                    self.found.pass_over(checkpoint.file, f"{TWIN} {paths.name(twin.file.path)}")
                 else:
-                    self.found.pass_over(checkpoint.file, f"{TWIN} {counted.file.path}")
+                    self.history.replace(twin, checkpoint, entry)
             elif places and checkpoint not in places:
                 self.found.pass_over(checkpoint.file, "unnumbered, with no step")
             elif last is None or places[checkpoint] > places[last] or self._may_come_late(checkpoint, places):
@@ -105,29 +160,35 @@ class Arrivals:
             elif self._is_no_restart(checkpoint):
                 self.found.pass_over(checkpoint.file, "not newer than the average")
             else:
-                raise histories.restart_error(checkpoint, last, self.folder)
-            del self.whole[checkpoint]
+                raise self._restart_error(checkpoint, last)
+            del self._whole[checkpoint]
 
-    def _counted_as(self, checkpoint: Candidate, entry: Counted, places: order.Positions) -> Candidate | None:
+    def _first_is_superseded(self, first: Candidate, places: Positions) -> bool:
+        """It lay there alone: as a pretrained model does, or as `last.pt` before its twin in the series."""
+        if places and first not in places:
+            return True
+        has_twin = any(self._counted_as(other, entry, places) for other, entry in self._whole.items())
+        return has_twin and first in self.history.present and first not in self.found.candidates
+
+    def _counted_as(self, checkpoint: Candidate, entry: Counted, places: Positions) -> Candidate | None:
         """Equal weights at different steps are no twins."""
         for counted, known in self.history.entries.items():
             if known.weights != entry.weights:
                 continue
             if checkpoint in places and counted in places:
-                if places[checkpoint] == places[counted]:
-                    return counted
-            elif (
-                known.path == entry.path or checkpoint.name.pattern.is_alias or counted.name.pattern.is_alias
-            ):
+                is_twin = places[checkpoint] == places[counted]
+            else:
+                has_alias = checkpoint.name.pattern.is_alias or counted.name.pattern.is_alias
+                is_twin = has_alias or known.path == entry.path
+            if is_twin:
                 return counted
         return None
 
     def _was_unfinished(self, checkpoint: Candidate) -> bool:
-        return stored_path(checkpoint.file.path) in self.state.unfinished and not self.history.has_path(
-            checkpoint
-        )
+        was_seen = stored_path(checkpoint.file.path) in self.state.unfinished
+        return was_seen and not self.history.has_path(checkpoint)
 
-    def _may_come_late(self, checkpoint: Candidate, places: order.Positions) -> bool:
+    def _may_come_late(self, checkpoint: Candidate, places: Positions) -> bool:
         is_free = all(places.get(counted) != places[checkpoint] for counted in self.history.entries)
         return is_free and self.options["method"] == "mean" and self._was_unfinished(checkpoint)
 
@@ -135,9 +196,22 @@ class Arrivals:
         is_stray = checkpoint.name.pattern.is_alias and not self.history.has_path(checkpoint)  # As best.pt.
         return self.skip_earlier or is_stray or self._was_unfinished(checkpoint)
 
+    def _restart_error(self, checkpoint: Candidate, last: Candidate) -> InputError:
+        skip = Advice.use(skip_earlier=True)
+        reached = "{} {}".format(*last.moment) if last.moment else last.file.path
+        return InputError(
+            f"{checkpoint.file.path} is new, but the average has already reached {reached}. Did the run "
+            f"restart from an earlier step? What is counted cannot be taken out. Pass {skip} to keep it, and "
+            "to go on once the run is past that. Or begin a new average: choose another -o, or remove "
+            f"{self.folder} and the output.",
+            advice=[skip],
+        )
+
     def _drop_out_of_bounds(self) -> None:
         try:
-            inside = filters.within_bounds(list(self.whole), self.options) if self.whole else []
-        except NoInputsError:
+            inside = filters.within_bounds(list(self._whole), self.options) if self._whole else []
+        except NoInputsError as error:
             inside = []
-        self.whole = {checkpoint: self.whole[checkpoint] for checkpoint in inside}
+            if not self.history.entries:
+                self.notify(f"Waiting: {error}")
+        self._whole = {checkpoint: self._whole[checkpoint] for checkpoint in inside}

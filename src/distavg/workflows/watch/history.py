@@ -1,21 +1,18 @@
-"""The checkpoints that a running average has counted, and which of those in the run now are new."""
+"""The checkpoints that a running average has counted, and how each is known again."""
 
 import contextlib
 import hashlib
-from collections import Counter
-from itertools import pairwise
 
 from distavg import storage
 from distavg.discovery.candidates import Candidate
 from distavg.discovery.catalog import Index
-from distavg.discovery.names import Role
+from distavg.discovery.listings import Listings
 from distavg.discovery.sections import main_section
-from distavg.errors import Advice, InputError, listing
 from distavg.formats.blocks import Stored, span
 from distavg.formats.dtypes import SIZES
 from distavg.frameworks.base import TrainingInfo
 from distavg.storage import File, paths
-from distavg.workflows.watch.readiness import Readiness
+from distavg.workflows.watch.readiness import Readiness, versions_of
 from distavg.workflows.watch.state import Counted, stored_path
 
 _MOST_SAMPLES, _SAMPLE_BYTES = 512, 64
@@ -34,6 +31,10 @@ class History:
         if (candidate := self._by_path.get(stored_path(file.path))) is None:
             return None
         entry = self.entries[candidate]
+        if len(self.entries) == 1 and len(versions_of(file, Listings())) > entry.files:
+            self.entries.clear()  # Nothing told what the first folder was to hold. So it is counted anew.
+            self._by_path.clear()
+            return None
         largest = storage.look(paths.join(file.path, entry.member)) if entry.member else file
         if largest is None or (largest.size, largest.version) != (entry.size, entry.version):
             return None
@@ -52,14 +53,12 @@ class History:
     def replace(self, counted: Candidate, twin: Candidate, entry: Counted) -> None:
         """It has been renamed, copied or written again."""
         counted.file = twin.file
-        self.entries[counted] = self.entries[counted]._replace(
-            path=entry.path, member=entry.member, size=entry.size, version=entry.version
-        )
+        self.entries[counted] = entry
         self.present.add(counted)
 
 
 def _as_candidate(entry: Counted) -> Candidate:
-    candidate = Candidate.named(File(entry.path, entry.size, entry.version, entry.mtime))
+    candidate = Candidate.named(File(entry.path, entry.size, entry.version, 0))
     candidate.info = TrainingInfo(entry.step, entry.epoch, tuple(entry.time))
     candidate.states_position = entry.states_position
     return candidate
@@ -68,7 +67,8 @@ def _as_candidate(entry: Counted) -> Candidate:
 def describe(checkpoint: Candidate, readiness: Readiness) -> Counted:
     """What the state is to say of it."""
     file, index = checkpoint.file, readiness.catalog.index(checkpoint.file)
-    largest = max((member.on_storage for member in index.extents.files), key=lambda member: member.size)
+    weight_files = [member.on_storage for member in index.extents.files] if file.is_folder else [file]
+    largest = max(weight_files, key=lambda member: member.size)
     member = paths.flat(largest.path)[len(paths.flat(file.path)) :].lstrip("/")
     step, epoch, time = checkpoint.own_position
     return Counted(
@@ -77,7 +77,6 @@ def describe(checkpoint: Candidate, readiness: Readiness) -> Counted:
         epoch=epoch,
         time=list(time),
         states_position=checkpoint.states_position,
-        mtime=largest.mtime,
         member=member,
         size=largest.size,
         version=largest.version,
@@ -107,41 +106,3 @@ def _sample_digest(index: Index) -> str:
 
         samples = storage.each(sample, tensors, extents.files[0].path)
     return hashlib.sha256(b"".join(samples)).hexdigest()[:16]
-
-
-def restart_error(checkpoint: Candidate, last: Candidate, folder: str) -> InputError:
-    skip = Advice.use(skip_earlier=True)
-    reached = "{} {}".format(*last.moment) if last.moment else last.file.path
-    return InputError(
-        f"{checkpoint.file.path} is new, but the average has already reached {reached}. Did the run restart "
-        f"from an earlier step? What is counted cannot be taken out. Pass {skip} to keep it, and to go on "
-        f"once the run is past that. Or begin a new average: choose another -o, or remove {folder} and the "
-        "output.",
-        advice=[skip],
-    )
-
-
-def gaps(counted: list[Candidate], new: list[Candidate], seen: list[Candidate]) -> list[str]:
-    """A notice of the steps that the run's usual interval shows to be missing before the `new` ones."""
-    moments = [checkpoint.moment for checkpoint in (*counted, *new)]
-    units = {moment and moment[0] for moment in moments}
-    if not counted or len(units) > 1 or None in units:
-        return []
-    numbers = [moment[1] for moment in moments if moment]
-    others = {checkpoint.moment[1] for checkpoint in seen if checkpoint.moment}
-    others |= {number for c in seen if not c.moment for number in c.name.integers(Role.BARE)[-1:]}
-    known = sorted({*numbers, *others, *([0] if len(numbers) < 3 else [])})
-    intervals = Counter(later - earlier for earlier, later in pairwise(known))
-    usual = min(intervals, key=lambda interval: (-intervals[interval], interval), default=1)
-    missing = [
-        number
-        for earlier, later in pairwise(known)
-        if earlier >= numbers[len(counted) - 1] and (later - earlier) % usual == 0
-        for number in range(earlier + usual, later, usual)[:100_000]
-    ]
-    if not missing:
-        return []
-    return [
-        f"The run has no checkpoint of {units.pop()} {listing(map(str, missing), 10)}. If it saved one, "
-        "that was deleted before it could be read, and is not in the average."
-    ]

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 from distavg import storage
 from distavg.discovery.catalog import Catalog
+from distavg.discovery.listings import Listings
 from distavg.errors import OutputError, redact
 from distavg.options import Options, RunOptions
 from distavg.planning import record
@@ -13,6 +14,9 @@ from distavg.run import Progress, schedule, start
 from distavg.selection.choices import Selection
 from distavg.sinks import guard, targets
 from distavg.storage import manifest
+from distavg.workflows.watch.readiness import versions_of
+
+NOTHING_YET = "Waiting: the run holds no checkpoints."
 
 
 class Wanted(NamedTuple):
@@ -49,11 +53,15 @@ class Publisher:
     notices: list[str] = field(default_factory=list)
     reports: list[Report] = field(default_factory=list)  # Of all that was summed.
 
+    def add(self, report: Report) -> None:
+        self.reports.append(report)
+        self.notices += report.notices
+
     def is_due(self, wanted: Wanted) -> bool:
         """If it is not, the outputs or the notices say why. A mark that lacks a digest accepts any."""
         path, found = wanted.path.rstrip("/"), mark_of(wanted.path)
         if wanted.mark.items() <= found.items():
-            size = storage.stat(path).size if not storage.stat(path).is_folder else 0
+            size = sum(size for _, size, _ in versions_of(storage.stat(path), Listings()))
             reference = wanted.checkpoints[-1].path
             self.outputs.append(Output(redact(path), wanted.checkpoints, reference, [], size, True))
             return False
@@ -74,14 +82,12 @@ class Publisher:
         choices = [replace(choice, options=choice.options | {"force": True}) for choice in selection.choices]
         with start(choices[0].options, catalog=catalog) as run:
             plan = run.plan_alone(replace(selection, choices=choices))
-            outputs = [
-                replace(output, record=output.record | fields | {"watch": one.mark})
+            plan = plan.with_records(
+                output.record | fields | {"watch": one.mark}
                 for output, one, fields in zip(plan.outputs, wanted, records, strict=True)
-            ]
-            plan = replace(plan, outputs=outputs)
+            )
             report = run.fill(plan.selection, schedule(plan, targets.file_targets(plan)), self.progress)
-        self.reports.append(report)
-        self.notices += report.notices
+        self.add(report)
         self.outputs += (
             replace(output, checkpoints=one.checkpoints)
             for output, one in zip(report.outputs, wanted, strict=True)

@@ -61,7 +61,7 @@ class Readiness:
 
     def versions(self, checkpoint: File) -> list[tuple[str, int, str]]:
         """It changes whenever any of it is written."""
-        return _versions(checkpoint, self.catalog.listings)
+        return versions_of(checkpoint, self.catalog.listings)
 
     def is_there(self, checkpoint: File) -> bool:
         return storage.look(checkpoint.path) is not None
@@ -69,10 +69,10 @@ class Readiness:
     def has_changed(self, checkpoint: File) -> bool:
         """Since it was found. One that has been deleted has."""
         now = storage.look(checkpoint.path)
-        return now is None or _versions(now, Listings()) != self.versions(checkpoint)
+        return now is None or versions_of(now, Listings()) != self.versions(checkpoint)
 
 
-def _versions(checkpoint: File, listings: Listings) -> list[tuple[str, int, str]]:
+def versions_of(checkpoint: File, listings: Listings) -> list[tuple[str, int, str]]:
     members = _members(checkpoint, listings) if checkpoint.is_folder else {"": checkpoint}
     return sorted((name, file.size, file.version) for name, file in members.items())
 

@@ -33,7 +33,6 @@ class Counted(NamedTuple):
     epoch: int | None
     time: list[float]
     states_position: bool
-    mtime: float
     # Its largest file, by which a change is seen. The name is "" if that is all of it.
     member: str
     size: int

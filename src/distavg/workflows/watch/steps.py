@@ -12,8 +12,8 @@ from distavg.planning import summary
 from distavg.report import PassedOver, Rank, Report
 from distavg.run import Progress
 from distavg.selection import sweeps
-from distavg.workflows.watch import following, running
-from distavg.workflows.watch.outputs import Publisher
+from distavg.workflows.watch import following, refusals, running
+from distavg.workflows.watch.outputs import NOTHING_YET, Publisher
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -42,7 +42,7 @@ def update(
         raise UsageError("--weights-for needs a fixed list of checkpoints, so it does not go with a watch.")
     has_state = not (options["last"] or options["best"])
     if has_state:
-        running.check(options)
+        refusals.check_options(options)
     variants, pauses = sweeps.expand(output, options), list(_RETRY_SECONDS)
     publisher = Publisher(options["force"], progress)
     while True:
@@ -51,8 +51,8 @@ def update(
                 passed_over = running.Running(run, variants, options, skip_earlier, publisher).update()
             else:
                 passed_over = following.update(run, variants, options, publisher)
-        except NoInputsError as error:
-            publisher.notices.append(f"Waiting: {error}")
+        except NoInputsError:
+            publisher.notices.append(NOTHING_YET)
             passed_over = []
         except InputError:
             if not pauses:

@@ -47,8 +47,7 @@ def add(
     old = [Source(file) for file in _files(state, folder)]
     numbers = {checkpoint: len(old) + number for number, checkpoint in enumerate(new)}
     newest, dtype = next(reversed(shares[0])), options["accumulate"]
-    options = options | partial_sums.WITHOUT_FORM
-    options["section"] = list(dict.fromkeys([*options["section"], *state.sections]))
+    options = _with_sections(options, state) | partial_sums.WITHOUT_FORM
     if old:  # Coefficients that were rounded to float32 would scale the sum a little, at every update.
         options["accumulate"] = "float64"
     # A section may be named for its step, which must then be in the file's name too.
@@ -80,10 +79,14 @@ def as_outputs(
     """Each of these sums in the form of the newest checkpoint."""
     sums, choices = _files(state, folder), []
     for source, (path, options) in enumerate(variants.values()):
-        options = options | {"section": list(dict.fromkeys([*options["section"], *state.sections]))}
         choices.append(Choice(path, options, {source: 1.0}, reference=len(variants)))
     selection = Selection([*(Source(sums[number]) for number in variants), Source(reference)], choices)
-    return selection, Catalog(choices[0].options)
+    return selection, Catalog(_with_sections(choices[0].options, state))
+
+
+def _with_sections(options: Options, state: State) -> Options:
+    """In the file of a sum, each entry is a section, whatever it looks like."""
+    return options | {"section": list(dict.fromkeys([*options["section"], *state.sections]))}
 
 
 def _files(state: State, folder: str) -> list[File]:
