@@ -122,7 +122,7 @@ class OutputError(DistavgError):
 
 
 class EvaluationError(DistavgError):
-    """A search's command failed, or printed no score."""
+    """A search's command failed, or an evaluation gave no score."""
 
 
 class RankError(DistavgError):

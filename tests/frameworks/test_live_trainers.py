@@ -1,5 +1,6 @@
 """Real trainers, with the docs' callbacks or a watcher beside them, and a search over a real fine-tune."""
 
+import copy
 import json
 import os
 import random
@@ -71,7 +72,7 @@ def test_the_trainer_callback(callbacks):
 class Regression(lightning.LightningModule):
     def __init__(self):
         super().__init__()
-        self.layer, self.saved = torch.nn.Linear(2, 1), {}
+        self.layer = torch.nn.Linear(2, 1)
 
     def training_step(self, batch):
         return self.layer(batch).square().mean()
@@ -79,21 +80,29 @@ class Regression(lightning.LightningModule):
     def configure_optimizers(self):
         return torch.optim.SGD(self.parameters(), 0.1)
 
-    def on_save_checkpoint(self, checkpoint):
-        self.saved[self.global_step] = copy_of(self)
 
+@pytest.mark.parametrize(
+    "saving", [{}, {"every_n_train_steps": 3, "save_last": True}, {"save_weights_only": True}]
+)
+def test_the_lightning_callback_also_when_the_run_is_resumed(callbacks, saving):
+    saved = {}
 
-@pytest.mark.parametrize("saving", [{}, {"every_n_train_steps": 3, "save_last": True}])
-def test_the_lightning_callback(callbacks, saving):
-    model, checkpoints = Regression(), lightning.pytorch.callbacks.ModelCheckpoint("run", **saving)
-    quiet = {"logger": False, "enable_progress_bar": False, "enable_model_summary": False}
-    trainer = lightning.Trainer(
-        accelerator="cpu", max_epochs=6, callbacks=[checkpoints, callbacks["LightningAverage"]()], **quiet
-    )
-    trainer.fit(model, torch.utils.data.DataLoader(torch.randn(4, 2), 2))
-    assert len(model.saved) >= 4
-    found = Regression.load_from_checkpoint("averaged.ckpt").state_dict()
-    assert_is_average(found, list(model.saved.values()))
+    class Recorder(lightning.pytorch.plugins.TorchCheckpointIO):
+        def save_checkpoint(self, checkpoint, *arguments, **settings):
+            saved[checkpoint["global_step"]] = copy.deepcopy(checkpoint["state_dict"])
+            super().save_checkpoint(checkpoint, *arguments, **settings)
+
+    latest, quiet = None, {"logger": False, "enable_progress_bar": False, "enable_model_summary": False}
+    for epochs in (6,) if "save_weights_only" in saving else (3, 6):
+        checkpoints = lightning.pytorch.callbacks.ModelCheckpoint(f"version_{epochs}", **saving)
+        both = [checkpoints, callbacks["LightningAverage"]()]
+        trainer = lightning.Trainer(
+            accelerator="cpu", max_epochs=epochs, callbacks=both, plugins=Recorder(), **quiet
+        )
+        trainer.fit(Regression(), torch.utils.data.DataLoader(torch.randn(4, 2), 2), ckpt_path=latest)
+        latest = checkpoints.best_model_path
+    assert len(saved) >= 4
+    assert_is_average(Regression.load_from_checkpoint("averaged.ckpt").state_dict(), list(saved.values()))
 
 
 @pytest.mark.slow

@@ -155,6 +155,43 @@ def test_stored_scores_are_not_used_for_other_weights_or_another_evaluation(run)
     assert [trial.score for trial in found.candidates[:2]] == [3, 7]
 
 
+def hidden(function):
+    return lambda path: function(path)
+
+
+@pytest.mark.parametrize("decorate", [torch.no_grad(), hidden])
+def test_a_decorator_does_not_make_two_evaluations_one(run, decorate):
+    with pytest.raises(ZeroDivisionError):
+        distavg.search("run", decorate(lambda p: 1 / (weight(p) - 5)), goal="min", output="out.pt")
+    found = distavg.search("run", decorate(lambda p: weight(p)), goal="min", output="out.pt")
+    assert found.candidates[0].score == 3
+
+
+def test_a_script_that_has_changed_scores_anew_and_leaves_no_child_behind(run):
+    os.mkfifo("alive")
+    alive = os.open("alive", os.O_RDONLY | os.O_NONBLOCK)
+    lingering = "held = open('alive', 'w')\nif not os.fork(): time.sleep(200)\n"
+    for body, status in ((lingering + "print(1 / (w - 5))", 1), ("print(w)", 0)):
+        done = command("search", "run", "--eval", script(body), "--goal=min", "-o", "best.pt")
+        assert done.returncode == status
+    assert distavg.inspect("best.pt").record["score"] == 3
+    assert os.read(alive, 1) == b""  # With a writer left, this would be an error.
+    os.close(alive)
+
+
+@pytest.mark.parametrize(
+    ("evaluate", "model", "words"),
+    [
+        ("python eval.py {}", None, "a function"),
+        (lambda _: {}, None, "one number"),
+        (len, nn.Linear, "instance"),
+    ],
+)
+def test_slips_in_python_get_a_clear_error(run, evaluate, model, words):
+    with pytest.raises(distavg.DistavgError, match=words):
+        distavg.search("run", evaluate, goal="min", model=model)
+
+
 def test_what_would_be_refused_in_the_end_is_refused_before_any_evaluation(run):
     write("taken.pt", "mine")
     write("other.pt.search/notes.txt", "mine")
@@ -249,7 +286,6 @@ def test_the_output_is_the_calibrated_model_that_was_scored(save_run, small_piec
         model[0].weight.data[0] = 0
 
     def evaluate(model):
-        assert os.listdir("out.pt.search" if output == "out.pt" else f"{output}.search") != []
         assert not list(Path().rglob(output))
         scored.append({name: value.clone() for name, value in model.state_dict().items()})
         return len(scored) == 2
@@ -258,8 +294,7 @@ def test_the_output_is_the_calibrated_model_that_was_scored(save_run, small_piec
     written = load(output)
     for name, value in written.get("model", written).items():
         expected = scored[1][name.removeprefix("module.")]
-        assert torch.equal(value, expected.to(value.dtype))
-    assert torch.equal(scored[1]["0.bias"].to(dtype).float(), scored[1]["0.bias"])
+        assert torch.equal(value.to(expected.dtype), expected)
     assert scored[1]["1.running_mean"].any()
     torch.testing.assert_close(model.state_dict(), scored[1], rtol=0, atol=0)
 

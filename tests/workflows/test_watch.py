@@ -15,6 +15,7 @@ from helpers import (
     INDEX,
     SHARDS,
     assert_is_average,
+    averaged,
     command,
     corrupt,
     files_under,
@@ -214,6 +215,56 @@ def test_a_copy_without_a_step_does_not_take_the_place_of_a_deleted_one():
     assert updated() == 3
 
 
+def test_without_steps_a_new_name_is_not_new_and_one_changed_number_is():
+    weights = torch.zeros(999)
+    for value in (1, 2, 6):
+        weights[0] = value
+        if os.path.exists("run/model.pt"):
+            os.rename("run/model.pt", "run/model_prev.pt")
+        save({"w": weights}, "run/model.pt")
+        distavg.update("run", "out.pt", order="mtime")
+    assert load("out.pt")["w"][0] == 3
+
+
+@pytest.mark.parametrize("names", [("epoch_{}.pt", "last.pt"), ("last.pt", "epoch_{}.pt")])
+@pytest.mark.parametrize("is_stated", [False, True])
+def test_a_last_file_that_states_the_epoch_to_go_on_with_is_a_twin(names, is_stated):
+    for epoch, value in enumerate((1, 2, 6)):
+        for name in names:
+            envelope = {"epoch": epoch + 1} if name == "last.pt" else {"epoch": epoch} if is_stated else {}
+            save(stepped(value, **envelope), "run/" + name.format(epoch))
+            updated()
+    assert updated() == averaged("run", "plain.pt")["model"]["w"].item() == 3
+
+
+def test_a_section_that_appears_later_has_a_way_on():
+    put(1)
+    updated()
+    save(stepped(3, 3, model_ema={"w": t(9)}), "run/step_3.pt")
+    with pytest.raises(distavg.MismatchError, match=r"the average so far lacks.*--only model") as refusal:
+        updated()
+    distavg.update("run", "out.pt", **refusal.value.advice[0].options)
+    assert load("out.pt") == {"w": t(2)}
+
+
+def test_an_older_checkpoint_gives_the_form_if_the_newest_is_gone():
+    put(1), put(3)
+    updated()
+    os.remove("run/step_3.pt")
+    assert distavg.update("run", "out.pt").outputs[0].already_done
+    os.remove("out.pt")
+    assert updated() == 2
+
+
+@pytest.mark.parametrize("options", [{}, {"last": 2}])
+def test_an_output_that_the_trainer_would_take_for_its_own_is_refused(real_runs, options):
+    shutil.copytree(real_runs / "speechbrain" / "run", "run")
+    folder = next(Path("run").rglob("CKPT+*")).parent
+    with pytest.raises(distavg.OutputError, match="one of its checkpoints"):
+        distavg.update("run", folder / "CKPT+average", **options)
+    assert distavg.update("run", "CKPT+average", **options).outputs
+
+
 def test_the_run_and_its_state_can_be_moved_together():
     put(1), put(2)
     distavg.update("run", "run/mean.pt")
@@ -319,7 +370,7 @@ def test_a_restart_from_an_earlier_step_is_an_error_whose_advice_works(again):
     assert updated() == 20
     before = files_under("out.pt.state"), files_under("out.pt")
     put(int(again[9:11]), -1, again)
-    with pytest.raises(distavg.InputError, match=r"restart.*--skip-earlier") as refusal:
+    with pytest.raises(distavg.InputError, match=r"restart.*--resumed") as refusal:
         updated()
     assert (files_under("out.pt.state"), files_under("out.pt")) == before
     put(40)
@@ -341,12 +392,13 @@ def test_changed_options_do_not_mix_with_an_old_state(change):
     assert updated(**options | change, force=True) == 3
 
 
-def test_another_run_is_refused_but_may_be_added():
+def test_another_run_is_refused_unless_it_continues_the_first():
     put(1), put(5, name="resumed/step_{}.pt")
     updated()
     with pytest.raises(distavg.UsageError, match=r"holds an average of /.*/run"):
         distavg.update("resumed", "out.pt")
-    distavg.update(["run", "resumed"], "out.pt")
+    shutil.rmtree("run")
+    distavg.update("resumed", "out.pt", resumed=True)
     assert load("out.pt")["model"] == {"w": t(3)}
 
 

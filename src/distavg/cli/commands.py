@@ -224,7 +224,7 @@ def search(
     metavar="SECONDS",
     help="Between looks at the run. Default: 10.",
 )
-@click.option("--skip-earlier", is_flag=True, help="After a restart, pass over the steps that are counted.")
+@click.option("--resumed", is_flag=True, help="The run went back, or on in another folder: keep the average.")
 @_json
 def watch(
     process: Process, run: tuple[str, ...], once: bool, interval: float, as_json: bool, **options: Any
@@ -246,6 +246,7 @@ def watch(
     process.catch_signals()
     process.collect_garbage()
     reports = [steps.update(run, **options)] if once else steps.watch(run, interval=interval, **options)
+    process.is_endless = not once
     log = Log()
     for report in reports:
         outputs, lines = log.news(report)

@@ -30,6 +30,7 @@ class Process:
         self.comm: Communicator | None = None
         self.signalled: str | None = None
         self.environment = dict(os.environ)  # As it came, for a command of the user's.
+        self.is_endless = False  # Then a signal is how it is meant to end.
         self._is_ending = False
         _open_standard_streams()
         _handle(signal.SIGINT, lambda *_: self.interrupted("SIGINT"))  # There is nothing to clean up yet.
@@ -76,6 +77,9 @@ class Process:
         threading.Timer(0.01, os.kill, (os.getpid(), signal.Signals[self.signalled])).start()
 
     def interrupted(self, name: str) -> NoReturn:
+        if self.is_endless:
+            say(f"Stopped by {name}.")
+            self.exit(128 + signal.Signals[name])
         # When a rank dies, torchrun signals the others. So the signal may not be the news.
         error = DistavgError(f"Ended by {name}.")
         if self.comm and self.comm.size > 1:

@@ -100,6 +100,7 @@ SAVE_COUNTER = _pattern("save_counters")
 
 MODEL_STEMS, WEIGHT_STEMS = _pooled("model_stems"), _pooled("weight_stems")
 ADAPTER_STEMS, LOADING_HINTS = _pooled("adapter_stems"), _hooks("loading_hint")
+CLAIMS = _hooks("claims")
 NEEDS_EVERY_MEMBER = frozenset(_pooled("needs_every_member"))
 MARKER_FILES = frozenset(_pooled("marker_files"))
 COMPONENT_FOLDER, LOG_FOLDER = _pattern("component_folders"), _pattern("log_folders")

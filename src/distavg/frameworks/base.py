@@ -186,3 +186,5 @@ class Framework(NamedTuple):
     log_folders: Patterns = ()
     needs_every_member: tuple[str, ...] = ()  # Files that show that the loader refuses a folder without one.
     loading_hint: Callable[[Collection[str], str], str | None] | None = None  # Given its files and its name.
+    # Given the same: whether a trainer takes such a folder among its checkpoints for one of its own.
+    claims: Callable[[Collection[str], str], bool] | None = None

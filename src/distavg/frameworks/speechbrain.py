@@ -31,10 +31,17 @@ def _rows(data: bytes) -> Iterator[Row]:
         yield {("epoch" if name.lower() == "epoch" else name): value for name, _, value in pairs}
 
 
+def _claims(members: Collection[str], output: str) -> bool:
+    return _META in members and output.startswith("CKPT")
+
+
 def _loading_hint(members: Collection[str], output: str) -> str | None:
-    if _META not in members or output.startswith("CKPT"):
+    if _META not in members or _claims(members, output):
         return None
-    return "SpeechBrain's Checkpointer finds it once its name starts with CKPT, as in save/CKPT+average."
+    return (
+        "SpeechBrain's Checkpointer finds it once its name starts with CKPT, as in averaged/CKPT+average. "
+        "Keep it out of a folder in which training goes on, which would take it for the reference."
+    )
 
 
 FRAMEWORK = Framework(
@@ -43,4 +50,5 @@ FRAMEWORK = Framework(
     marker_files=(_META,),
     needs_every_member=(_META,),
     loading_hint=_loading_hint,
+    claims=_claims,
 )

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from distavg.errors import MismatchError, listing
+from distavg.errors import MismatchError, UsageError, listing
 from distavg.formats import inert
 from distavg.formats.blocks import Shape
 from distavg.formats.contents import Contents
@@ -34,6 +34,8 @@ class Match(NamedTuple):
 
 
 def match(model: torch.nn.Module, contents: Contents) -> Match:
+    if not isinstance(model, torch.nn.Module):
+        raise UsageError(f"The model must be an instance of torch.nn.Module, not {model!r:.200}.")
     # The model may be the wrapper itself, and one with an adapter may have been saved whole.
     state, saved = max(
         (

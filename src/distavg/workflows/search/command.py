@@ -1,6 +1,7 @@
 """Score a candidate with the user's own command."""
 
 import contextlib
+import hashlib
 import os
 import re
 import shlex
@@ -10,6 +11,7 @@ import tempfile
 from collections.abc import Iterator, Mapping
 from typing import IO
 
+from distavg import storage
 from distavg.errors import EvaluationError, UsageError
 
 _GRACE_SECONDS = 5
@@ -30,6 +32,11 @@ class Command:
         if not any("{}" in word for word in self.words):
             raise UsageError("--eval needs {} where the candidate's path goes, as in 'python eval.py {}'.")
         self._environment = environment
+
+    def scripts(self) -> list[str]:
+        """A hash of each Python or shell script that it names. What those import is not seen."""
+        named = [word for word in self.words if word.endswith((".py", ".sh")) and os.path.isfile(word)]
+        return [hashlib.sha256(storage.read_bytes(storage.stat(path))).hexdigest() for path in named]
 
     def __call__(self, path: str) -> float:
         """Its score is the last line of its stdout."""
@@ -80,14 +87,12 @@ def _ended_with_us(process: "subprocess.Popen[bytes]") -> Iterator[None]:
             start_new_session=True,
         )
         yield
-    except BaseException:
-        with contextlib.suppress(ProcessLookupError):
+    finally:
+        with contextlib.suppress(OSError):  # Nothing of it is left.
             os.killpg(process.pid, signal.SIGTERM)
             with contextlib.suppress(subprocess.TimeoutExpired):
                 process.wait(_GRACE_SECONDS)
             os.killpg(process.pid, signal.SIGKILL)
-        raise
-    finally:
         if guard:
             guard.kill()
             guard.communicate()

@@ -15,6 +15,7 @@ from distavg.sinks import targets
 from distavg.sinks.base import Action, Target
 from distavg.storage import paths
 from distavg.workflows.search.candidates import Averages
+from distavg.workflows.search.ranking import as_score
 
 _CANDIDATE = ".candidate-"  # Hidden, so that it is never taken for a checkpoint.
 
@@ -45,7 +46,7 @@ class Evaluator:
     def score(self, selection: Selection) -> float:
         folder = os.path.abspath(tempfile.mkdtemp(prefix=_CANDIDATE, dir=self._scratch))
         try:
-            return float(self._evaluate(self._write_candidate(selection, folder)))
+            return as_score(self._evaluate(self._write_candidate(selection, folder)))
         finally:
             shutil.rmtree(folder, ignore_errors=True)
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from zlib_ng.zlib_ng import crc32
@@ -20,8 +20,14 @@ from distavg.sinks.replacing import ReplacingSink
 from distavg.workflows import in_memory
 from distavg.workflows.search.candidates import Averages
 from distavg.workflows.search.evaluator import Evaluator
+from distavg.workflows.search.ranking import as_score
 
 Changes = dict[str, torch.Tensor]  # By the full name in the checkpoint.
+
+
+class _Loaded(NamedTuple):
+    tensor: torch.Tensor  # The model's own.
+    dtype: torch.dtype  # In the output.
 
 
 class ModelEvaluator(Evaluator):
@@ -43,7 +49,7 @@ class ModelEvaluator(Evaluator):
 
     def score(self, selection: Selection) -> float:
         self._latest = selection, self._calibrated(self._load(selection))
-        return float(self._evaluate(self._model))
+        return as_score(self._evaluate(self._model))
 
     def on_winner(self) -> None:
         self._best = self._latest
@@ -53,7 +59,7 @@ class ModelEvaluator(Evaluator):
         if self._best and self._best[0] is selection:
             with torch.inference_mode():
                 for name, value in self._best[1].items():
-                    loaded[name].copy_(value)
+                    loaded[name].tensor.copy_(value)
         else:  # Its score is from an earlier search.
             self._best = selection, self._calibrated(loaded)
         return super().finish(selection, record)
@@ -66,40 +72,41 @@ class ModelEvaluator(Evaluator):
         values = {slot: changes[name] for slot, name in names.items() if name in changes}
         return replace(target, sink=ReplacingSink(target.sink, values)) if values else target
 
-    def _load(self, selection: Selection) -> dict[str, torch.Tensor]:
-        """Returns the model's tensors that were loaded, by their full names in the checkpoint."""
+    def _load(self, selection: Selection) -> dict[str, _Loaded]:
+        """Returns what was loaded, by the full names in the checkpoint."""
         choice = replace(selection.choices[0], options=selection.choices[0].options | {"like": None})
         with start(self._averages.options, catalog=self._averages.catalog) as run:
             plan = run.plan_alone(replace(selection, choices=[choice], like=None), Scope.MAIN_SECTION)
             template = plan.outputs[0].template
             sink = ModuleSink(template.contents, self._model, rounds_as_saved=True)
             in_memory.fill_module(run, plan, sink)
-        tensors = {name: inert.as_tensor(value) for name, value in sink.match.saved.items()}
-        return {
-            template.plan_of(template.contents.slot(tensor)).name: sink.match.state.live[name]
-            for name, tensor in tensors.items()
-            if tensor and torch.is_tensor(sink.match.state.live[name])
-        }
+        loaded = {}
+        for name, value in sink.match.saved.items():
+            if (saved := inert.as_tensor(value)) and torch.is_tensor(live := sink.match.state.live[name]):
+                slot = template.contents.slot(saved)
+                loaded[template.plan_of(slot).name] = _Loaded(live, getattr(torch, slot.dtype))
+        return loaded
 
-    def _calibrated(self, loaded: dict[str, torch.Tensor]) -> Changes:
+    def _calibrated(self, loaded: dict[str, _Loaded]) -> Changes:
         """Checksums show the changes, since a copy of the model might not fit."""
         if self._calibrate is None:
             return {}
-        saved_as = {id(tensor): name for name, tensor in loaded.items()}
-        before = {name: (tensor, _checksum(tensor)) for name, tensor in _tensors(self._model).items()}
+        full_names = {id(tensor): name for name, (tensor, _) in loaded.items()}
+        before = _tensors(self._model)
+        saved_as = {
+            name: full_names[id(tensor)] for name, tensor in before.items() if id(tensor) in full_names
+        }
+        shapes = {name: before[name].shape for name in saved_as}
+        checksums = {name: _checksum(tensor) for name, tensor in before.items()}
         self._calibrate(self._model)
-        changes, unsaved = {}, []
-        for name, tensor in _tensors(self._model).items():
-            earlier, checksum = before.get(name, (None, None))  # A layer may have got a new tensor.
-            if id(earlier) in saved_as:
-                loaded[saved_as[id(earlier)]] = tensor
-            if (found := _checksum(tensor)) == checksum:
-                continue
-            if id(earlier) in saved_as and checksum and found[0] == checksum[0]:
-                changes[saved_as[id(earlier)]] = tensor.detach().to("cpu", copy=True)
-            else:
-                unsaved.append(name)
-        _refuse_unsaved(unsaved)
+        after = _tensors(self._model)
+        changed = [name for name, tensor in after.items() if _checksum(tensor) != checksums.get(name)]
+        _refuse_unsaved([name for name in changed if after[name].shape != shapes.get(name)])
+        changes = {}
+        for name in changed:
+            changes[saved_as[name]] = after[name].detach().to("cpu", loaded[saved_as[name]].dtype, copy=True)
+            with torch.inference_mode():  # Rounded, as it will be in the output.
+                after[name].copy_(changes[saved_as[name]])
         return changes
 
 
@@ -107,9 +114,9 @@ def _tensors(model: torch.nn.Module) -> dict[str, torch.Tensor]:
     return {name: value for name, value in model.state_dict(keep_vars=True).items() if torch.is_tensor(value)}
 
 
-def _checksum(tensor: torch.Tensor) -> tuple[torch.Size, int]:
+def _checksum(tensor: torch.Tensor) -> int:
     data = tensor.detach().cpu().contiguous().view(-1).view(torch.uint8)
-    return tensor.shape, crc32(data.numpy().data)
+    return crc32(data.numpy().data)
 
 
 def _refuse_unsaved(names: list[str]) -> None:

@@ -3,10 +3,10 @@
 import math
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from distavg.discovery.candidates import Candidate
-from distavg.errors import InputError
+from distavg.errors import EvaluationError, InputError
 from distavg.workflows.search.candidates import Average, Averages
 
 Goal = Literal["min", "max"]
@@ -52,6 +52,13 @@ class Ranking:
         if self._winner is None:
             raise InputError("Every candidate scored NaN or an infinity, so there is no winner.")
         return self._winner
+
+
+def as_score(value: Any) -> float:
+    try:
+        return float(value)
+    except (TypeError, ValueError):
+        raise EvaluationError(f"evaluate must return one number, and returned {value!r:.200}.") from None
 
 
 def _identity(average: Average) -> Hashable:

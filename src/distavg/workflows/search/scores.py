@@ -1,8 +1,11 @@
 """Scores that outlive a search, each under a key for the weights and the evaluation that gave it."""
 
+import contextlib
+import inspect
 import math
-from collections.abc import Callable
+from collections.abc import Iterable
 from functools import partial
+from types import CodeType
 from typing import Any
 
 from distavg import storage
@@ -62,16 +65,28 @@ class Scores:
             self._folder.write({"scores": self.by_key})
 
 
-def identity_of(function: Callable[..., Any] | None) -> list[Any]:
-    """What tells an evaluation from another, and is the same when the program is started again."""
-    if isinstance(function, Command):
-        return function.words
-    if isinstance(function, partial):
-        return [*identity_of(function.func), _plain([*function.args, *function.keywords.values()])]
+def identity_of(evaluation: Any, depth: int = 3) -> list[Any]:
+    """What tells one from another, and is the same when the program starts again. Its data is not seen."""
+    if isinstance(evaluation, Command):
+        return [evaluation.words, evaluation.scripts()]
+    if isinstance(evaluation, partial):
+        return [identity_of(evaluation.func), _plain([*evaluation.args, *evaluation.keywords.values()])]
+    function = inspect.unwrap(evaluation if inspect.isroutine(evaluation) else type(evaluation).__call__)
     if (code := getattr(function, "__code__", None)) is None:
-        return [type(function).__qualname__]
-    return [code.co_name, code.co_code.hex(), code.co_names, _plain(list(code.co_consts))]
+        return [getattr(evaluation, "__name__", type(evaluation).__name__)]
+    # A decorator may hide the function that it wraps, and a factory the one that it was given.
+    enclosed = []
+    for cell in (function.__closure__ or ()) if depth else ():
+        with contextlib.suppress(ValueError):  # It has no value yet.
+            enclosed.append(cell.cell_contents)
+    inner = [identity_of(value, depth - 1) for value in enclosed if inspect.isfunction(value)]
+    return [_of_code(code), _plain(function.__defaults__ or ()), inner]
 
 
-def _plain(values: list[Any]) -> list[str]:
+def _of_code(code: CodeType) -> list[Any]:
+    nested = [_of_code(value) for value in code.co_consts if isinstance(value, CodeType)]
+    return [code.co_name, code.co_code.hex(), code.co_names, _plain(code.co_consts), nested]
+
+
+def _plain(values: Iterable[Any]) -> list[str]:
     return [repr(value) for value in values if isinstance(value, int | float | str)]

@@ -14,7 +14,7 @@ from distavg.planning.template import Scope
 from distavg.run import start
 from distavg.workflows import in_memory
 from distavg.workflows.search.candidates import Average, Averages, check_greedy
-from distavg.workflows.search.ranking import Ranking, add_greedy_soup
+from distavg.workflows.search.ranking import Ranking, add_greedy_soup, as_score
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -57,7 +57,7 @@ def greedy_soup(
             state_dict, _ = read(average)
         except NotFiniteError:
             return math.nan
-        return float(evaluate(state_dict))
+        return as_score(evaluate(state_dict))
 
     ranking = Ranking("max", score_of)
     soup = add_greedy_soup(ranking, averages, checkpoints)

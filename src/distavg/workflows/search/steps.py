@@ -66,6 +66,8 @@ def search(
     before it, and what that changes goes into the output. `progress` is called after each candidate.
     """
     options = resolve(given)
+    if not callable(evaluate):
+        raise UsageError("evaluate must be a function. For a command, use `distavg search --eval`.")
     _check_usage(options, goal, output, model is not None, calibrate is not None)
     if greedy:
         check_greedy(options)

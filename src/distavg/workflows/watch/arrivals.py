@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 
 from distavg.discovery import names
 from distavg.discovery.candidates import Candidate, Found
+from distavg.discovery.twins import count_from_0_and_1
 from distavg.errors import Advice, ChecksumError, InputError, NoInputsError
 from distavg.options import Options
 from distavg.report import TWIN
@@ -24,7 +25,7 @@ class Arrivals:
     state: State
     readiness: Readiness
     options: Options
-    skip_earlier: bool
+    resumed: bool
     folder: str  # The state's, for messages.
     notify: Callable[[str], None]
     _uncounted: list[Candidate] = field(default_factory=list)  # Oldest first.
@@ -124,7 +125,7 @@ class Arrivals:
             if reason := self.readiness.why_unfinished(checkpoint, expected):
                 self._unfinished[checkpoint] = reason
             else:
-                self._whole[checkpoint] = describe(checkpoint, self.readiness)
+                self._whole[checkpoint] = describe(checkpoint, self.readiness, self._is_by_step)
         except InputError as error:
             self._unfinished[checkpoint] = str(error)
 
@@ -145,14 +146,16 @@ class Arrivals:
         places = order.positions_of([*counted, *self._whole])[1] if self._is_by_step else {}
         if len(counted) == 1 and self._first_is_superseded(next(iter(counted)), places):
             counted.clear()
-        last = max((known for known in counted if known in places), key=places.__getitem__, default=None)
         for checkpoint, entry in list(self._whole.items()):
+            last = max((known for known in counted if known in places), key=places.__getitem__, default=None)
             if twin := self._counted_as(checkpoint, entry, places):
                 is_stand_in = checkpoint in places or not places  # Or the state would lose its step.
                 if twin in self.found.candidates or not is_stand_in:
                     self.found.pass_over(checkpoint.file, f"{TWIN} {paths.name(twin.file.path)}")
                 else:
                     self.history.replace(twin, checkpoint, entry)
+                    if places:
+                        places[twin] = places[checkpoint]
             elif places and checkpoint not in places:
                 self.found.pass_over(checkpoint.file, "unnumbered, with no step")
             elif last is None or places[checkpoint] > places[last] or self._may_come_late(checkpoint, places):
@@ -176,10 +179,9 @@ class Arrivals:
             if known.weights != entry.weights:
                 continue
             if checkpoint in places and counted in places:
-                is_twin = places[checkpoint] == places[counted]
+                is_twin = places[checkpoint] == places[counted] or count_from_0_and_1(checkpoint, counted)
             else:
-                has_alias = checkpoint.name.pattern.is_alias or counted.name.pattern.is_alias
-                is_twin = has_alias or known.path == entry.path
+                is_twin = known.crc == entry.crc or None in (known.crc, entry.crc)
             if is_twin:
                 return counted
         return None
@@ -194,17 +196,17 @@ class Arrivals:
 
     def _is_no_restart(self, checkpoint: Candidate) -> bool:
         is_stray = checkpoint.name.pattern.is_alias and not self.history.has_path(checkpoint)  # As best.pt.
-        return self.skip_earlier or is_stray or self._was_unfinished(checkpoint)
+        return self.resumed or is_stray or self._was_unfinished(checkpoint)
 
     def _restart_error(self, checkpoint: Candidate, last: Candidate) -> InputError:
-        skip = Advice.use(skip_earlier=True)
+        resumed = Advice.use(resumed=True)
         reached = "{} {}".format(*last.moment) if last.moment else last.file.path
         return InputError(
             f"{checkpoint.file.path} is new, but the average has already reached {reached}. Did the run "
-            f"restart from an earlier step? What is counted cannot be taken out. Pass {skip} to keep it, and "
-            "to go on once the run is past that. Or begin a new average: choose another -o, or remove "
+            f"restart from an earlier step? What is counted cannot be taken out. Pass {resumed} to keep it, "
+            "and to go on once the run is past that. Or begin a new average: choose another -o, or remove "
             f"{self.folder} and the output.",
-            advice=[skip],
+            advice=[resumed],
         )
 
     def _drop_out_of_bounds(self) -> None:

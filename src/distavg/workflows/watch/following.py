@@ -13,6 +13,7 @@ from distavg.selection import order
 from distavg.selection.choices import Selection
 from distavg.selection.select import select
 from distavg.selection.sweeps import Variant
+from distavg.workflows.watch import refusals
 from distavg.workflows.watch.outputs import Publisher, Wanted, options_digest
 from distavg.workflows.watch.readiness import Readiness
 from distavg.workflows.watch.state import runs_of
@@ -31,6 +32,7 @@ def update(
         except NoInputsError as shortage:
             publisher.notices.append(f"Waiting: {shortage}")
             continue
+        refusals.check_place(str(variant.path), found.candidates[-1], readiness)
         if publisher.is_due(wanted := _wanted(selection, inputs, readiness)):
             due[number] = wanted
     if due:

@@ -3,12 +3,15 @@
 import contextlib
 import hashlib
 
+from zlib_ng.zlib_ng import crc32
+
 from distavg import storage
 from distavg.discovery.candidates import Candidate
 from distavg.discovery.catalog import Index
 from distavg.discovery.listings import Listings
 from distavg.discovery.sections import main_section
-from distavg.formats.blocks import Stored, span
+from distavg.formats.blocks import Block, Stored, span
+from distavg.formats.checkpoint import Extents
 from distavg.formats.dtypes import SIZES
 from distavg.frameworks.base import TrainingInfo
 from distavg.storage import File, paths
@@ -50,9 +53,14 @@ class History:
         counted = self._by_path.get(stored_path(checkpoint.path))
         return counted in self.entries and len(readiness.versions(checkpoint)) < self.entries[counted].files
 
+    def newest_intact(self, readiness: Readiness) -> Candidate | None:
+        """The newest that is still there, with all its files."""
+        there = (counted for counted in reversed(self.entries) if counted in self.present)
+        return next((counted for counted in there if not self.has_lost_files(counted.file, readiness)), None)
+
     def replace(self, counted: Candidate, twin: Candidate, entry: Counted) -> None:
         """It has been renamed, copied or written again."""
-        counted.file = twin.file
+        counted.file, counted.info = twin.file, twin.info
         self.entries[counted] = entry
         self.present.add(counted)
 
@@ -64,8 +72,8 @@ def _as_candidate(entry: Counted) -> Candidate:
     return candidate
 
 
-def describe(checkpoint: Candidate, readiness: Readiness) -> Counted:
-    """What the state is to say of it."""
+def describe(checkpoint: Candidate, readiness: Readiness, by_step: bool) -> Counted:
+    """What the state is to say of it. Unless it is known `by_step`, that takes a read of its weights."""
     file, index = checkpoint.file, readiness.catalog.index(checkpoint.file)
     weight_files = [member.on_storage for member in index.extents.files] if file.is_folder else [file]
     largest = max(weight_files, key=lambda member: member.size)
@@ -82,15 +90,36 @@ def describe(checkpoint: Candidate, readiness: Readiness) -> Counted:
         version=largest.version,
         files=len(readiness.versions(file)),
         weights=_sample_digest(index),
+        crc=None if by_step and checkpoint.moment else _crc(index),
     )
 
 
-def _sample_digest(index: Index) -> str:
-    """Of some bytes from the middle of each tensor of the main section."""
-    sections, extents = index.schema.sections, index.extents
+def _main_tensors(index: Index) -> list[Stored]:
+    sections = index.schema.sections
     main = main_section(sections)
-    tensors = [stored for _, stored in sorted(sections[min(sections) if main is None else main].items())]
-    tensors = [stored for stored in tensors[:: len(tensors) // _MOST_SAMPLES + 1] if 0 not in stored.shape]
+    by_name = sorted(sections[min(sections) if main is None else main].items())
+    return [stored for _, stored in by_name if 0 not in stored.shape]
+
+
+def _bytes_of(block: Block, dtype: str, extents: Extents) -> range:
+    start = extents.start[block.extent] + block.offset
+    return range(start, start + span(block.shape, block.strides) * SIZES[dtype])
+
+
+def _crc(index: Index) -> int:
+    extents, crc = index.extents, 0
+    for stored in _main_tensors(index):
+        for block in stored.blocks:
+            file = extents.files[extents.file[block.extent]]
+            for chunk in storage.chunks(file, _bytes_of(block, stored.dtype, extents)):
+                crc = crc32(chunk, crc)
+    return crc
+
+
+def _sample_digest(index: Index) -> str:
+    """Of some bytes from the middle of each tensor."""
+    tensors, extents = _main_tensors(index), index.extents
+    tensors = tensors[:: len(tensors) // _MOST_SAMPLES + 1]
     with contextlib.ExitStack() as stack:
         readers = {
             number: stack.enter_context(contextlib.closing(storage.reader(extents.files[number])))
@@ -99,10 +128,9 @@ def _sample_digest(index: Index) -> str:
 
         def sample(stored: Stored) -> bytes:
             block = stored.blocks[0]
-            size = span(block.shape, block.strides) * SIZES[stored.dtype]
-            count = min(size, _SAMPLE_BYTES)
-            start = extents.start[block.extent] + block.offset + (size - count) // 2
-            return readers[extents.file[block.extent]].read(start, count) if count else b""
+            stored_at = _bytes_of(block, stored.dtype, extents)
+            middle = stored_at[max(len(stored_at) - _SAMPLE_BYTES, 0) // 2 :][:_SAMPLE_BYTES]
+            return readers[extents.file[block.extent]].read(middle.start, len(middle))
 
         samples = storage.each(sample, tensors, extents.files[0].path)
     return hashlib.sha256(b"".join(samples)).hexdigest()[:16]

@@ -2,11 +2,14 @@
 
 from typing import Any
 
+from distavg import frameworks, storage
 from distavg.discovery.candidates import Candidate
 from distavg.discovery.catalog import Catalog
-from distavg.errors import Advice, UsageError, spelled
+from distavg.errors import Advice, MismatchError, OutputError, UsageError, redact, spelled
 from distavg.options import Options
 from distavg.planning.adapters import choosing
+from distavg.storage import paths
+from distavg.workflows.watch.readiness import Readiness
 from distavg.workflows.watch.state import State
 
 _METHODS = ("mean", "wma", "ema", "step-ema", "power-ema")
@@ -45,20 +48,43 @@ def check_checkpoint(checkpoint: Candidate, catalog: Catalog, options: Options) 
         )
 
 
-def mismatch(stored: State, new: State, folder: str) -> UsageError | None:
+def check_place(path: str, newest: Candidate, readiness: Readiness) -> None:
+    """A trainer that takes the output for a checkpoint of its own would delete a real one in its favour."""
+    folders = {storage.identity(paths.parent(paths.absolute(each))) for each in (path, newest.file.path)}
+    members = [name for name, _, _ in readiness.versions(newest.file)]
+    if len(folders) == 1 and any(claims(members, paths.name(path)) for claims in frameworks.CLAIMS):
+        raise OutputError(
+            f"The trainer would take {path} for one of its checkpoints: it would resume from it, and delete "
+            "others in its favour. Choose an -o outside its folder."
+        )
+
+
+def mismatch(stored: State, new: State, folder: str, resumed: bool) -> UsageError | None:
     """If the state is of another run, or was begun with other options."""
+    anew, goes_on = Advice.use(force=True), Advice.use(resumed=True)
+    otherwise = f"choose another -o, or pass {anew} to discard it and begin anew."
+    if not resumed and (run := stored.has_other_run(new)):
+        return UsageError(
+            f"{folder} holds an average of {run}. If this run continues that one, pass {goes_on}. "
+            f"Otherwise {otherwise}",
+            advice=[goes_on, anew],
+        )
     changed = [name for name, value in stored.options.items() if value != new.options[name]]
-    if run := stored.has_other_run(new):
-        difference = f"of {run}"
-    elif not changed:
+    if not changed or (changed == ["only"] and stored.sections == [new.options["only"]]):  # It has no other.
         return None
-    elif (value := stored.options[changed[0]]) is None or value is False or value == []:
-        difference = f"without {spelled(changed[0])}"
-    else:
-        difference = f"with {Advice((), {changed[0]: value})}"
-    anew = Advice.use(force=True)
+    value = stored.options[changed[0]]
+    is_absent = value is None or value is False or value == []
+    begun = f"without {spelled(changed[0])}" if is_absent else f"with {Advice((), {changed[0]: value})}"
     return UsageError(
-        f"{folder} holds an average {difference}. Give what it was begun with, choose another -o, "
-        f"or pass {anew} to discard it and begin anew.",
-        advice=[anew],
+        f"{folder} holds an average {begun}. Give what it was begun with, {otherwise}", advice=[anew]
     )
+
+
+def misfit(error: MismatchError, state: State, folder: str) -> MismatchError:
+    """For a checkpoint that does not fit the sums. The usual ways out would change what is in those."""
+    problem = error.args[0].partition(". ")[0]
+    for name in state.sums:
+        problem = problem.replace(redact(paths.join(folder, name)), "the average so far")
+    only = [advice for advice in error.advice if [advice.options.get("only")] == state.sections]
+    first = f"Pass {only[0]} to go on with that section" if only else "Move that checkpoint out of the run"
+    return MismatchError(f"{problem}. {first}, or begin a new average with another -o.", advice=only)

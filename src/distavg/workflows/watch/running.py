@@ -7,7 +7,7 @@ from distavg import storage
 from distavg.discovery.candidates import Candidate, Found
 from distavg.discovery.catalog import Catalog
 from distavg.discovery.inputs import Arguments, checkpoints_in, read_arguments
-from distavg.errors import InputError, NoInputsError, redact
+from distavg.errors import InputError, MismatchError, NoInputsError, redact
 from distavg.options import Inputs, Options
 from distavg.planning import record
 from distavg.report import Contribution, PassedOver
@@ -31,7 +31,7 @@ class Running:
     inputs: Inputs
     variants: list[Variant]
     options: Options
-    skip_earlier: bool
+    resumed: bool
     publisher: Publisher
 
     def __post_init__(self) -> None:
@@ -59,10 +59,10 @@ class Running:
         if stored is None:
             return new
         stored.remove_other_sums(self._folder)
-        mismatch = refusals.mismatch(stored, new, self._folder.path)
+        mismatch = refusals.mismatch(stored, new, self._folder.path, self.resumed)
         if mismatch and stored.counted and not self.options["force"]:
             raise mismatch
-        return new if mismatch else replace(stored, runs=new.runs)
+        return new if mismatch else replace(stored, runs=new.runs, options=new.options)
 
     def _look(self, arguments: Arguments, state: State) -> Arrivals:
         history = History(state.counted)
@@ -78,7 +78,7 @@ class Running:
             state=state,
             readiness=Readiness(catalog, self.options["timeout"]),
             options=self.options,
-            skip_earlier=self.skip_earlier,
+            resumed=self.resumed,
             folder=self._folder.path,
             notify=self.publisher.notices.append,
         )
@@ -91,8 +91,11 @@ class Running:
                 state = self._add(state, new, arrivals)
                 break
             except InputError as error:
-                if not arrivals.set_back_cause(error):
-                    raise
+                if arrivals.set_back_cause(error):
+                    continue
+                if state.sums and isinstance(error, MismatchError):
+                    raise refusals.misfit(error, state, self._folder.path) from None
+                raise
         counted = list(arrivals.history.entries.values())
         return replace(state, counted=counted, unfinished=arrivals.report_uncounted())
 
@@ -114,6 +117,7 @@ class Running:
         """Plan them from the first checkpoints, before there is a state that a slip in the options spoils."""
         choices, mean = [], dict.fromkeys(range(len(new)), 1 / len(new))
         for path, options in self.variants:
+            refusals.check_place(str(path), new[-1], arrivals.readiness)
             outputs.check_replaceable(str(path), state.id, options["force"])
             choices.append(Choice(path, options | {"force": True}, mean, reference=len(new) - 1))
         selection = Selection([Source(checkpoint.file) for checkpoint in new], choices)
@@ -125,20 +129,27 @@ class Running:
         selection.add_base_and_like(self.options)
 
     def _publish(self, state: State, arrivals: Arrivals) -> None:
-        history = arrivals.history
-        newest = next(reversed(history.entries))
-        versions = arrivals.readiness.versions(newest.file) if newest in history.present else []
-        has_reference = len(versions) >= history.entries[newest].files
-        of_reference = {"reference": record.digest(versions)[:16]} if has_reference else {}
-        wanted = [self._wanted(state, number, history, of_reference) for number in range(len(self.variants))]
+        """The newest checkpoint gives the form. An older one stands in, but is no reason to write again."""
+        history, readiness = arrivals.history, arrivals.readiness
+        newest, reference = next(reversed(history.entries)), history.newest_intact(readiness)
+        mark = (
+            {"reference": record.digest(readiness.versions(newest.file))[:16]} if reference is newest else {}
+        )
+        wanted = [self._wanted(state, number, history, mark) for number in range(len(self.variants))]
         due = {number: output for number, output in enumerate(wanted) if self.publisher.is_due(output)}
-        if due and has_reference:
-            self._write(state, due, newest, arrivals)
-        elif due:
+        if not due:
+            return
+        if reference is None:
             self.publisher.notices.append(
-                f"The output is behind: it takes its form from the newest checkpoint, and {newest.file.path} "
-                "is gone, or has lost files. It catches up with the next one."
+                "The output is behind: it takes its form from a checkpoint, and all that are counted are "
+                "gone. It catches up with the next one."
             )
+            return
+        if reference is not newest:
+            self.publisher.notices.append(
+                f"{newest.file.path} is gone, so all that is not averaged is from {reference.file.path}."
+            )
+        self._write(state, due, reference, arrivals)
 
     def _wanted(self, state: State, number: int, history: History, of_reference: dict[str, str]) -> Wanted:
         path, options = self.variants[number]
@@ -149,13 +160,13 @@ class Running:
         ]
         return Wanted(str(path), checkpoints, mark | of_reference)
 
-    def _write(self, state: State, due: dict[int, Wanted], newest: Candidate, arrivals: Arrivals) -> None:
-        refusals.check_checkpoint(newest, arrivals.readiness.catalog, self.options)
+    def _write(self, state: State, due: dict[int, Wanted], reference: Candidate, arrivals: Arrivals) -> None:
+        refusals.check_checkpoint(reference, arrivals.readiness.catalog, self.options)
         variants = {number: self.variants[number] for number in due}
-        selection, catalog = sums.as_outputs(state, self._folder.path, variants, newest.file)
+        selection, catalog = sums.as_outputs(state, self._folder.path, variants, reference.file)
         # Its own output is no checkpoint of the run, and to check that would take longer with each one.
         are_ours = all(outputs.mark_of(wanted.path).get("id") == state.id for wanted in due.values())
-        self._complete(selection, arrivals.found, [newest.file] if are_ours else arrivals.found.protected)
+        self._complete(selection, arrivals.found, [reference.file] if are_ours else arrivals.found.protected)
         records = [_record(due[number], variants[number].options) for number in due]
         self.publisher.write(selection, list(due.values()), catalog, records)
 

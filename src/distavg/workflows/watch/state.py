@@ -39,6 +39,7 @@ class Counted(NamedTuple):
     version: str
     files: int  # How many it has.
     weights: str  # A hash of samples, by which it is known under another name.
+    crc: int | None  # Of all those weights, if it has no step to be known by.
 
 
 @dataclass(frozen=True)

@@ -26,14 +26,15 @@ def update(
     run: Inputs,
     output: PathLike,
     *,
-    skip_earlier: bool = False,
+    resumed: bool = False,
     progress: Progress | None = None,
     **given: "Unpack[Options]",
 ) -> Report:
     """Bring `output` up to date: the average of every checkpoint that has appeared in `run`.
 
     With `last` or `best`, it is the average of those instead. The report has no outputs while there is
-    nothing to average yet. `skip_earlier` passes over the checkpoints of a run that has gone back.
+    nothing to average yet. `resumed` says that the run has gone back to an earlier step, or
+    goes on in another folder: what is counted stays, and later steps are added.
     """
     options, started = resolve(given), time.perf_counter()
     if not output or "-" in as_texts(run):
@@ -48,7 +49,7 @@ def update(
     while True:
         try:
             if has_state:
-                passed_over = running.Running(run, variants, options, skip_earlier, publisher).update()
+                passed_over = running.Running(run, variants, options, resumed, publisher).update()
             else:
                 passed_over = following.update(run, variants, options, publisher)
         except NoInputsError:
