@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 from helpers import command, load, save, t
-from released.make import MTIME_NS
+from released.make import MTIME_NS, SEARCH, WATCH
 
 import distavg
 from distavg.planning.template import TemplateBuilder
@@ -57,10 +57,31 @@ def test_an_output_is_not_done_once_an_input_has_changed_unseen():
         distavg.average("run", "out.pt")
 
 
-@pytest.mark.parametrize("output", ["parted.pt", "parted"])
+def require(path):
+    if not os.path.exists(path):
+        pytest.skip("This release wrote no such thing.")
+
+
+@pytest.mark.parametrize("output", ["parted.pt", "parted", "shared.pt"])
 def test_a_plan_with_one_part_done_is_finished_and_merged(output):
+    require(f"{output}.parts")
     assert "already done" in command("part", f"{output}.parts", 0, check=True).stderr
     command("part", f"{output}.parts", 1, check=True)
     command("merge", f"{output}.parts", check=True)
     assert weights(output) == [3, -3]
     assert not os.path.exists(f"{output}.parts")
+
+
+def test_a_search_with_two_of_three_scores_evaluates_only_the_third():
+    require("best.pt.search")
+    command(*SEARCH, check=True)
+    assert Path("calls").read_text() == "\n"
+    assert weights("best.pt") == [6, -6]
+
+
+def test_a_watch_goes_on_from_checkpoints_that_are_gone():
+    require("mean.pt.state")
+    os.mkdir("live")
+    shutil.copy("run/step_3.pt", "live")
+    command(*WATCH, check=True)
+    assert weights("mean.pt") == [3, -3]

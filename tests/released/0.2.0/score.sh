@@ -1,0 +1,1 @@
+echo >> calls; n=$(wc -l < calls); test $n -ne 3 && echo $n
