@@ -3,10 +3,13 @@ PYTHON ?= python3
 TORCH ?= torch==2.13.0
 BIN := .venv/bin
 
-.PHONY: test test-slow test-slurm test-gpu test-frameworks lint demo bench
+.PHONY: test test-faults test-slow test-slurm test-gpu test-frameworks lint demo bench
 
 test: .venv/dev
 	$(BIN)/pytest --numprocesses 2
+
+test-faults: .venv/dev
+	$(BIN)/pytest --numprocesses 2 -m faults
 
 test-slow test-slurm test-gpu: test-%: .venv/dev
 	$(BIN)/pytest -m $*

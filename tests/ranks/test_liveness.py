@@ -52,6 +52,7 @@ def test_more_crcs_than_travel_with_a_round(ranks, save_run):
     torch.testing.assert_close(load("out.pt"), frozen | {"last": t(3)}, rtol=0, atol=0)
 
 
+@pytest.mark.faults
 def test_a_steady_copy_of_a_side_file_is_no_hang(repository):
     save_folders([1, 3])
     Path("run/checkpoint-2/tokenizer.model").write_bytes(bytes(70_000_000))

@@ -100,6 +100,7 @@ def _with_slow_reads(*arguments, group, delay, **options):
         os.preadv = read
 
 
+@pytest.mark.faults
 def test_a_slow_rank_is_waited_for_and_a_stuck_one_is_named(ranks, save_run):
     run = save_run({"w": torch.full((3_000_000,), v)} for v in (1.0, 3.0))
     report, _ = ranks.call(2, _with_slow_reads, run, "out.pt", delay=0.4, timeout=1)
@@ -135,6 +136,7 @@ def test_an_error_is_said_once_and_is_torchruns_root_cause(save_run):
     assert os.listdir() == ["run"]
 
 
+@pytest.mark.faults
 @pytest.mark.parametrize(
     ("victim", "how", "words"),
     [

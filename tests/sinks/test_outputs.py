@@ -84,6 +84,7 @@ def until_writing(process):
         time.sleep(0.002)
 
 
+@pytest.mark.faults
 @pytest.mark.parametrize("how", [signal.SIGKILL, signal.SIGTERM])
 def test_a_signal_at_any_moment_leaves_the_old_file_or_the_new(big_run, slowly, how):
     inputs, seen = [Path(path).read_bytes() for path in big_run], set()

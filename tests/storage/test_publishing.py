@@ -72,6 +72,7 @@ def interrupt_at_each_step(how, job, force, environment=None):
     return number
 
 
+@pytest.mark.faults
 @pytest.mark.parametrize(
     ("how", "environment"),
     [(signal.SIGTERM, {}), (signal.SIGKILL, {}), (signal.SIGKILL, {"NO_EXCHANGE": "1"})],
@@ -110,6 +111,7 @@ def check_on_s3(s3, outputs, force):
         assert values_in(s3_files(s3, output)) == NEW
 
 
+@pytest.mark.faults
 @pytest.mark.parametrize("lasting", [False, True])
 def test_requests_that_fail_from_each_step_of_a_commit_to_s3(s3, monkeypatch, lasting):
     """Failures that last leave what a kill would. One that passes is tried again."""
