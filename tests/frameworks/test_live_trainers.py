@@ -82,7 +82,14 @@ class Regression(lightning.LightningModule):
 
 
 @pytest.mark.parametrize(
-    "saving", [{}, {"every_n_train_steps": 3, "save_last": True}, {"save_weights_only": True}]
+    "saving",
+    [
+        {},
+        {"filename": "inner/{epoch}"},
+        {"filename": "model"},
+        {"every_n_train_steps": 3, "save_last": True},
+        {"save_weights_only": True},
+    ],
 )
 def test_the_lightning_callback_also_when_the_run_is_resumed(callbacks, saving):
     saved = {}
@@ -94,10 +101,9 @@ def test_the_lightning_callback_also_when_the_run_is_resumed(callbacks, saving):
 
     latest, quiet = None, {"logger": False, "enable_progress_bar": False, "enable_model_summary": False}
     for epochs in (6,) if "save_weights_only" in saving else (3, 6):
-        checkpoints = lightning.pytorch.callbacks.ModelCheckpoint(f"version_{epochs}", **saving)
-        both = [checkpoints, callbacks["LightningAverage"]()]
+        checkpoints = callbacks["AveragingCheckpoint"](f"version_{epochs}", **saving)
         trainer = lightning.Trainer(
-            accelerator="cpu", max_epochs=epochs, callbacks=both, plugins=Recorder(), **quiet
+            accelerator="cpu", max_epochs=epochs, callbacks=checkpoints, plugins=Recorder(), **quiet
         )
         trainer.fit(Regression(), torch.utils.data.DataLoader(torch.randn(4, 2), 2), ckpt_path=latest)
         latest = checkpoints.best_model_path

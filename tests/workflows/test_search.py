@@ -167,6 +167,23 @@ def test_a_decorator_does_not_make_two_evaluations_one(run, decorate):
     assert found.candidates[0].score == 3
 
 
+@pytest.mark.parametrize(
+    "code",
+    [
+        "def evaluate(path): return 1 / (weight(path) - max(({}, 0)))",
+        "def evaluate(path, *, pole={}): return 1 / (weight(path) - pole)",
+        "def pole(): return {}\ndef evaluate(path): return 1 / (weight(path) - pole())",
+    ],
+)
+def test_a_function_that_has_changed_scores_anew(run, code):
+    names = {"weight": weight, "__name__": "user"}
+    exec(code.format(5), names)
+    with pytest.raises(ZeroDivisionError):
+        distavg.search("run", names["evaluate"], goal="min", output="out.pt")
+    exec(code.format(1), names)
+    assert distavg.search("run", names["evaluate"], goal="min", output="out.pt").candidates[0].score == 0.5
+
+
 def test_a_script_that_has_changed_scores_anew_and_leaves_no_child_behind(run):
     os.mkfifo("alive")
     alive = os.open("alive", os.O_RDONLY | os.O_NONBLOCK)
@@ -297,6 +314,9 @@ def test_the_output_is_the_calibrated_model_that_was_scored(save_run, small_piec
         assert torch.equal(value.to(expected.dtype), expected)
     assert scored[1]["1.running_mean"].any()
     torch.testing.assert_close(model.state_dict(), scored[1], rtol=0, atol=0)
+    again = network()
+    distavg.search("run", evaluate, goal="max", output=output, model=again, calibrate=calibrate)
+    torch.testing.assert_close(again.state_dict(), scored[1], rtol=0, atol=0)
 
 
 def test_a_calibration_that_the_output_cannot_hold_is_refused(save_run):

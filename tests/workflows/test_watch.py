@@ -237,6 +237,53 @@ def test_a_last_file_that_states_the_epoch_to_go_on_with_is_a_twin(names, is_sta
     assert updated() == averaged("run", "plain.pt")["model"]["w"].item() == 3
 
 
+@pytest.mark.parametrize("lead", [-1, 1])
+@pytest.mark.parametrize("best_is_as_last", [False, True])
+@pytest.mark.parametrize("last_comes_first", [False, True])
+@pytest.mark.parametrize("has_steps", [False, True])
+def test_files_that_count_their_epochs_differently(lead, best_is_as_last, last_comes_first, has_steps):
+    for epoch in range(1, 7):
+        saves = [("last.pt", epoch + lead)]
+        saves += [(f"epoch_{epoch}.pt", epoch)] * (epoch in (3, 6))
+        saves += [("best.pt", epoch + lead * best_is_as_last)] * (epoch in (2, 5))
+        for name, stated in saves if last_comes_first else reversed(saves):
+            save(stepped(2**epoch, 50 * epoch if has_steps else None, epoch=stated), f"run/{name}")
+            updated()
+    assert updated() == pytest.approx(126 / 6)
+
+
+@pytest.mark.parametrize("name", ["last.pt", "epoch_{}.pt"])
+def test_a_change_in_one_row_is_a_new_checkpoint(name):
+    weights = torch.zeros(999)
+    for epoch, value in enumerate((1, 2, 6)):
+        weights[0] = value
+        for each in ("last.pt", name.format(epoch)):
+            save({"model": {"w": weights}, "epoch": epoch}, f"run/{each}")
+            distavg.update("run", "out.pt")
+    assert load("out.pt")["model"]["w"][0] == 3
+
+
+def test_without_steps_a_change_in_any_section_is_a_new_checkpoint():
+    for value in (1, 2, 6):
+        save(stepped(0, model_ema={"w": t(value)}), "run/model.pt")
+        updated(order="mtime")
+    assert load("out.pt")["model_ema"] == {"w": t(3)}
+
+
+def test_checkpoints_before_the_bounds_are_no_restart():
+    put(1), put(2), put(4)
+    assert updated(min_step=2) == updated(min_step=2) == 3
+
+
+def test_the_last_of_a_run_that_goes_on_in_another_folder():
+    put(1), put(5, name="resumed/step_{}.pt")
+    updated(last=1)
+    with pytest.raises(distavg.OutputError, match="is not this watch's"):
+        distavg.update("resumed", "out.pt", last=1)
+    distavg.update("resumed", "out.pt", last=1, resumed=True)
+    assert load("out.pt")["model"] == {"w": t(5)}
+
+
 def test_a_section_that_appears_later_has_a_way_on():
     put(1)
     updated()

@@ -48,6 +48,7 @@ class Catalog:
     """`tick` is called for each checkpoint that is read. Scores take further reads, so ask for them.
 
     `recall` gives what is known of a checkpoint from an earlier look, which then need not be read.
+    `correct` may amend the step and the epoch of one that is read.
     """
 
     def __init__(
@@ -56,11 +57,12 @@ class Catalog:
         tick: Callable[[], None] = lambda: None,
         scores: bool = False,
         recall: Callable[[File], Candidate | None] = lambda _: None,
+        correct: Callable[[Candidate], None] = lambda _: None,
     ) -> None:
         self.declared = declared_sections(options)
         self.wants_scores = scores or bool(options["metric"])
         self.listings = Listings()
-        self._tick, self._recall = tick, recall
+        self._tick, self._recall, self._correct = tick, recall, correct
         self._candidates: dict[str, Candidate] = {}
         self._recalled: set[str] = set()
         self._indexes: dict[str, Index] = {}
@@ -74,6 +76,12 @@ class Catalog:
         if not self.recalls(file) and file.path not in self._candidates:
             self._candidates[file.path] = self._read_candidate(file)
         return self._candidates[file.path]
+
+    def seen(self, file: File) -> Candidate | None:
+        """If it has been read or recalled, and is a checkpoint."""
+        candidate = self._candidates.get(file.path)
+        is_usable = candidate and candidate.has_sections and not (candidate.problem or candidate.is_average)
+        return candidate if is_usable else None
 
     def recalls(self, file: File) -> bool:
         if file.path not in self._recalled and (candidate := self._recall(file)):
@@ -121,6 +129,7 @@ class Catalog:
         except InputError as error:
             candidate.problem = candidate.problem or _without_frames(error)
         candidate.own_position = candidate.info.step, candidate.info.epoch, candidate.info.time
+        self._correct(candidate)
         return candidate
 
     def _read(self, file: File, need: Need, children: dict[str, File] | None = None) -> Checkpoint:

@@ -126,7 +126,7 @@ def _kind_of_moment(candidate: Candidate) -> tuple[str, bool]:
     return candidate.moment[0], candidate.info.is_guess
 
 
-def count_from_0_and_1(one: Candidate, other: Candidate) -> bool:
+def _count_from_0_and_1(one: Candidate, other: Candidate) -> bool:
     """Whether they may be of one moment, as `epoch_4.pt` and a `last.pt` that states the next epoch."""
     alias, numbered = (one, other) if one.name.pattern.is_alias else (other, one)
     if not (alias.name.pattern.is_alias and alias.states_position and alias.moment and numbered.moment):
@@ -139,7 +139,7 @@ def _may_be_copy(candidate: Candidate, other: Candidate) -> bool:
     """Equal weights at different steps are no twins. Nor are files with only their weights in common."""
     if candidate.moment and other.moment:
         if _kind_of_moment(candidate) == _kind_of_moment(other):
-            return candidate.moment == other.moment or count_from_0_and_1(candidate, other)
+            return candidate.moment == other.moment or _count_from_0_and_1(candidate, other)
     elif not other.moment and not (candidate.name.pattern.is_alias or other.name.pattern.is_alias):
         return False
     ours, theirs = paths.flat(candidate.run) + "/", paths.flat(other.run) + "/"

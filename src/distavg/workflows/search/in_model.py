@@ -9,6 +9,7 @@ from zlib_ng.zlib_ng import crc32
 
 from distavg.errors import MismatchError, listing
 from distavg.formats import inert
+from distavg.options import resolve
 from distavg.planning.output_plan import RunPlan
 from distavg.planning.template import Scope
 from distavg.report import Report
@@ -62,7 +63,10 @@ class ModelEvaluator(Evaluator):
                     loaded[name].tensor.copy_(value)
         else:  # Its score is from an earlier search.
             self._best = selection, self._calibrated(loaded)
-        return super().finish(selection, record)
+        report = super().finish(selection, record)
+        if self._calibrate and self._output and report and report.outputs[0].already_done:
+            in_memory.load_into(self._model, self._output, resolve({}))  # With the earlier calibration.
+        return report
 
     def _target(self, plan: RunPlan) -> Target:
         assert self._best

@@ -5,6 +5,7 @@ import inspect
 import math
 from collections.abc import Iterable
 from functools import partial
+from pathlib import PurePath
 from types import CodeType
 from typing import Any
 
@@ -79,8 +80,16 @@ def identity_of(evaluation: Any, depth: int = 3) -> list[Any]:
     for cell in (function.__closure__ or ()) if depth else ():
         with contextlib.suppress(ValueError):  # It has no value yet.
             enclosed.append(cell.cell_contents)
-    inner = [identity_of(value, depth - 1) for value in enclosed if inspect.isfunction(value)]
-    return [_of_code(code), _plain(function.__defaults__ or ()), inner]
+    named = (function.__globals__.get(name) for name in (_names_in(code) if depth else ()))
+    helpers = [value for value in named if getattr(value, "__module__", None) == function.__module__]
+    inner = [identity_of(value, depth - 1) for value in (*enclosed, *helpers) if inspect.isfunction(value)]
+    defaults = [*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values()]
+    return [_of_code(code), _plain(defaults), inner]
+
+
+def _names_in(code: CodeType) -> list[str]:
+    nested = (name for value in code.co_consts if isinstance(value, CodeType) for name in _names_in(value))
+    return list(dict.fromkeys([*code.co_names, *nested]))
 
 
 def _of_code(code: CodeType) -> list[Any]:
@@ -88,5 +97,14 @@ def _of_code(code: CodeType) -> list[Any]:
     return [code.co_name, code.co_code.hex(), code.co_names, _plain(code.co_consts), nested]
 
 
-def _plain(values: Iterable[Any]) -> list[str]:
-    return [repr(value) for value in values if isinstance(value, int | float | str)]
+def _plain(values: Iterable[Any]) -> list[Any]:
+    """Those that cannot change, and whose text is the same in every process."""
+    found: list[Any] = []
+    for value in values:
+        if isinstance(value, tuple):
+            found.append(_plain(value))
+        elif isinstance(value, frozenset):
+            found.append(sorted(map(str, _plain(value))))
+        elif isinstance(value, int | float | complex | str | bytes | PurePath | None):
+            found.append(repr(value))
+    return found

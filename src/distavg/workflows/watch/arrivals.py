@@ -5,13 +5,13 @@ from dataclasses import dataclass, field
 
 from distavg.discovery import names
 from distavg.discovery.candidates import Candidate, Found
-from distavg.discovery.twins import count_from_0_and_1
 from distavg.errors import Advice, ChecksumError, InputError, NoInputsError
 from distavg.options import Options
 from distavg.report import TWIN
 from distavg.selection import filters, order
 from distavg.selection.order import Positions
 from distavg.storage import File, paths
+from distavg.workflows.watch import leads
 from distavg.workflows.watch.gaps import notices_of_gaps
 from distavg.workflows.watch.history import History, describe
 from distavg.workflows.watch.readiness import Readiness
@@ -43,9 +43,13 @@ class Arrivals:
                 self._examine(checkpoint)
         self._drop_known()
         self._drop_out_of_bounds()
-        for checkpoint in self._whole:
+        for checkpoint, entry in self._whole.items():
             if checkpoint.problem:
                 raise checkpoint.problem
+            if leads.is_open(checkpoint, self.state.leads) or not (self._is_by_step and checkpoint.moment):
+                self._whole[checkpoint] = entry._replace(
+                    crcs=self.history.crcs(checkpoint, self.readiness.catalog)
+                )
         order.require_known([*counted, *self._whole], self.options, "A watch")
 
     def in_order(self, uncounted: list[Candidate]) -> list[Candidate]:
@@ -125,7 +129,8 @@ class Arrivals:
             if reason := self.readiness.why_unfinished(checkpoint, expected):
                 self._unfinished[checkpoint] = reason
             else:
-                self._whole[checkpoint] = describe(checkpoint, self.readiness, self._is_by_step)
+                samples = self.history.samples(checkpoint, self.readiness.catalog)
+                self._whole[checkpoint] = describe(checkpoint, self.readiness, samples)
         except InputError as error:
             self._unfinished[checkpoint] = str(error)
 
@@ -160,6 +165,8 @@ class Arrivals:
                 self.found.pass_over(checkpoint.file, "unnumbered, with no step")
             elif last is None or places[checkpoint] > places[last] or self._may_come_late(checkpoint, places):
                 continue
+            elif self._awaits_its_twin(checkpoint, last, places):
+                self._unfinished[checkpoint] = f"{last.file.path} had the same number, and other weights."
             elif self._is_no_restart(checkpoint):
                 self.found.pass_over(checkpoint.file, "not newer than the average")
             else:
@@ -176,12 +183,10 @@ class Arrivals:
     def _counted_as(self, checkpoint: Candidate, entry: Counted, places: Positions) -> Candidate | None:
         """Equal weights at different steps are no twins."""
         for counted, known in self.history.entries.items():
-            if known.weights != entry.weights:
-                continue
             if checkpoint in places and counted in places:
-                is_twin = places[checkpoint] == places[counted] or count_from_0_and_1(checkpoint, counted)
+                is_twin = places[checkpoint] == places[counted] and known.weights == entry.weights
             else:
-                is_twin = known.crc == entry.crc or None in (known.crc, entry.crc)
+                is_twin = self.history.have_equal_weights(checkpoint, counted, self.readiness.catalog)
             if is_twin:
                 return counted
         return None
@@ -194,9 +199,22 @@ class Arrivals:
         is_free = all(places.get(counted) != places[checkpoint] for counted in self.history.entries)
         return is_free and self.options["method"] == "mean" and self._was_unfinished(checkpoint)
 
+    def _awaits_its_twin(self, checkpoint: Candidate, last: Candidate, places: Positions) -> bool:
+        """The next `last.pt` may show that its numbers lead."""
+        may_be_next = leads.is_open(last, self.state.leads) and places[checkpoint] == places[last]
+        return may_be_next and not leads.may_lead(checkpoint) and self.readiness.is_recent(checkpoint.file)
+
     def _is_no_restart(self, checkpoint: Candidate) -> bool:
         is_stray = checkpoint.name.pattern.is_alias and not self.history.has_path(checkpoint)  # As best.pt.
-        return self.resumed or is_stray or self._was_unfinished(checkpoint)
+        return (
+            self.resumed or is_stray or self._was_unfinished(checkpoint) or self._is_out_of_bounds(checkpoint)
+        )
+
+    def _is_out_of_bounds(self, checkpoint: Candidate) -> bool:
+        try:
+            return not filters.within_bounds([checkpoint], self.options)
+        except NoInputsError:
+            return True
 
     def _restart_error(self, checkpoint: Candidate, last: Candidate) -> InputError:
         resumed = Advice.use(resumed=True)

@@ -70,8 +70,10 @@ def _wanted(selection: Selection, inputs: Inputs, readiness: Readiness) -> Wante
     (choice,) = selection.choices
     assert choice.path
     runs = [spellings[-1] for spellings in runs_of(inputs, choice.path)]
+    options = options_digest(choice.options)
     mark = {
-        "id": record.digest([runs, options_digest(choice.options)])[:16],
+        "id": record.digest([runs, options])[:16],
+        "options": options,
         "inputs": record.digest([readiness.versions(source.file) for source in selection.sources])[:16],
     }
     return Wanted(choice.path, summary.contributions(choice, selection.sources), mark)

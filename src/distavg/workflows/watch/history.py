@@ -1,33 +1,27 @@
 """The checkpoints that a running average has counted, and how each is known again."""
 
-import contextlib
-import hashlib
-
-from zlib_ng.zlib_ng import crc32
-
 from distavg import storage
 from distavg.discovery.candidates import Candidate
-from distavg.discovery.catalog import Index
+from distavg.discovery.catalog import Catalog
 from distavg.discovery.listings import Listings
-from distavg.discovery.sections import main_section
-from distavg.formats.blocks import Block, Stored, span
-from distavg.formats.checkpoint import Extents
-from distavg.formats.dtypes import SIZES
 from distavg.frameworks.base import TrainingInfo
 from distavg.storage import File, paths
+from distavg.workflows.watch import hashes, leads
 from distavg.workflows.watch.readiness import Readiness, versions_of
-from distavg.workflows.watch.state import Counted, stored_path
-
-_MOST_SAMPLES, _SAMPLE_BYTES = 512, 64
+from distavg.workflows.watch.state import Counted, State, stored_path
 
 
 class History:
     """Each counted checkpoint as a candidate, though its files may be long gone."""
 
-    def __init__(self, counted: list[Counted]) -> None:
-        self.entries = {_as_candidate(entry): entry for entry in counted}
+    def __init__(self, state: State) -> None:
+        self.entries = {_as_candidate(entry): entry for entry in state.counted}
+        for candidate in self.entries:
+            leads.correct(candidate, state.leads)
         self._by_path = {entry.path: candidate for candidate, entry in self.entries.items()}
         self.present: set[Candidate] = set()  # Those that were found in the run, unchanged.
+        self._crcs: dict[Candidate, hashes.Crcs] = {}
+        self._samples: dict[Candidate, str] = {}
 
     def recall(self, file: File) -> Candidate | None:
         """For the catalog, which then reads nothing of it."""
@@ -61,8 +55,30 @@ class History:
     def replace(self, counted: Candidate, twin: Candidate, entry: Counted) -> None:
         """It has been renamed, copied or written again."""
         counted.file, counted.info = twin.file, twin.info
-        self.entries[counted] = entry
+        self.entries[counted] = entry._replace(crcs=self.entries[counted].crcs)
         self.present.add(counted)
+
+    def have_equal_weights(self, one: Candidate, other: Candidate, catalog: Catalog) -> bool:
+        """Samples alone decide only for a counted one that is gone, and has left no CRCs."""
+        if self.samples(one, catalog) != self.samples(other, catalog):
+            return False
+        ours, theirs = self.crcs(one, catalog), self.crcs(other, catalog)
+        return not (ours and theirs) or hashes.agree(ours, theirs)
+
+    def samples(self, checkpoint: Candidate, catalog: Catalog) -> str:
+        if checkpoint in self.entries:
+            return self.entries[checkpoint].weights
+        if checkpoint not in self._samples:
+            self._samples[checkpoint] = hashes.sample_digest(catalog.index(checkpoint.file))
+        return self._samples[checkpoint]
+
+    def crcs(self, checkpoint: Candidate, catalog: Catalog) -> hashes.Crcs:
+        entry = self.entries.get(checkpoint)
+        if entry and (entry.crcs or checkpoint not in self.present):
+            return entry.crcs
+        if checkpoint not in self._crcs:
+            self._crcs[checkpoint] = hashes.crcs_of(catalog.index(checkpoint.file))
+        return self._crcs[checkpoint]
 
 
 def _as_candidate(entry: Counted) -> Candidate:
@@ -72,8 +88,8 @@ def _as_candidate(entry: Counted) -> Candidate:
     return candidate
 
 
-def describe(checkpoint: Candidate, readiness: Readiness, by_step: bool) -> Counted:
-    """What the state is to say of it. Unless it is known `by_step`, that takes a read of its weights."""
+def describe(checkpoint: Candidate, readiness: Readiness, samples: str) -> Counted:
+    """What the state is to say of it, but for the CRCs, which take a read of its weights."""
     file, index = checkpoint.file, readiness.catalog.index(checkpoint.file)
     weight_files = [member.on_storage for member in index.extents.files] if file.is_folder else [file]
     largest = max(weight_files, key=lambda member: member.size)
@@ -89,48 +105,6 @@ def describe(checkpoint: Candidate, readiness: Readiness, by_step: bool) -> Coun
         size=largest.size,
         version=largest.version,
         files=len(readiness.versions(file)),
-        weights=_sample_digest(index),
-        crc=None if by_step and checkpoint.moment else _crc(index),
+        weights=samples,
+        crcs={},
     )
-
-
-def _main_tensors(index: Index) -> list[Stored]:
-    sections = index.schema.sections
-    main = main_section(sections)
-    by_name = sorted(sections[min(sections) if main is None else main].items())
-    return [stored for _, stored in by_name if 0 not in stored.shape]
-
-
-def _bytes_of(block: Block, dtype: str, extents: Extents) -> range:
-    start = extents.start[block.extent] + block.offset
-    return range(start, start + span(block.shape, block.strides) * SIZES[dtype])
-
-
-def _crc(index: Index) -> int:
-    extents, crc = index.extents, 0
-    for stored in _main_tensors(index):
-        for block in stored.blocks:
-            file = extents.files[extents.file[block.extent]]
-            for chunk in storage.chunks(file, _bytes_of(block, stored.dtype, extents)):
-                crc = crc32(chunk, crc)
-    return crc
-
-
-def _sample_digest(index: Index) -> str:
-    """Of some bytes from the middle of each tensor."""
-    tensors, extents = _main_tensors(index), index.extents
-    tensors = tensors[:: len(tensors) // _MOST_SAMPLES + 1]
-    with contextlib.ExitStack() as stack:
-        readers = {
-            number: stack.enter_context(contextlib.closing(storage.reader(extents.files[number])))
-            for number in {extents.file[stored.blocks[0].extent] for stored in tensors}
-        }
-
-        def sample(stored: Stored) -> bytes:
-            block = stored.blocks[0]
-            stored_at = _bytes_of(block, stored.dtype, extents)
-            middle = stored_at[max(len(stored_at) - _SAMPLE_BYTES, 0) // 2 :][:_SAMPLE_BYTES]
-            return readers[extents.file[block.extent]].read(middle.start, len(middle))
-
-        samples = storage.each(sample, tensors, extents.files[0].path)
-    return hashlib.sha256(b"".join(samples)).hexdigest()[:16]

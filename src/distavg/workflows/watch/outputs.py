@@ -49,6 +49,7 @@ def check_replaceable(path: str, watch: str, force: bool) -> None:
 class Publisher:
     force: bool
     progress: Progress | None
+    takes_over: bool = False  # Whether it replaces what a watch with the same options made of another folder.
     outputs: list[Output] = field(default_factory=list)
     notices: list[str] = field(default_factory=list)
     reports: list[Report] = field(default_factory=list)  # Of all that was summed.
@@ -65,7 +66,8 @@ class Publisher:
             reference = wanted.checkpoints[-1].path
             self.outputs.append(Output(redact(path), wanted.checkpoints, reference, [], size, True))
             return False
-        if found.get("id") != wanted.mark["id"]:
+        is_continued = self.takes_over and found.get("options") == wanted.mark["options"]
+        if found.get("id") != wanted.mark["id"] and not is_continued:
             check_replaceable(path, wanted.mark["id"], self.force)
         elif storage.stat(path).is_folder:
             try:

@@ -1,6 +1,7 @@
 """A watch that averages every checkpoint that has appeared, also those that are gone by now."""
 
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 from distavg import storage
@@ -16,7 +17,7 @@ from distavg.selection import methods
 from distavg.selection.choices import Choice, Selection, Source
 from distavg.selection.sweeps import Variant
 from distavg.sinks.targets import file_targets
-from distavg.workflows.watch import outputs, refusals, sums
+from distavg.workflows.watch import leads, outputs, refusals, sums
 from distavg.workflows.watch.arrivals import Arrivals
 from distavg.workflows.watch.history import History
 from distavg.workflows.watch.outputs import Publisher, Wanted
@@ -46,6 +47,7 @@ class Running:
             stored = State.load(self._folder)
             state = self._starting_from(stored)
             arrivals = self._look(arguments, state)
+            state = arrivals.state
             state = self._count(state if arrivals.history.entries else state.emptied(), arrivals)
             has_nothing_to_lose = stored is None or not stored.counted
             if state != stored and (state.counted or (state.unfinished and has_nothing_to_lose)):
@@ -65,13 +67,20 @@ class Running:
         return new if mismatch else replace(stored, runs=new.runs, options=new.options)
 
     def _look(self, arguments: Arguments, state: State) -> Arrivals:
-        history = History(state.counted)
-        catalog = Catalog(self.options, recall=history.recall)
+        """If it finds that a file's numbers lead, it looks again, and that is in the arrivals' state."""
+        history = History(state)
+        catalog = Catalog(
+            self.options, recall=history.recall, correct=partial(leads.correct, leads=state.leads)
+        )
         try:
             found = checkpoints_in(arguments, catalog, self.options, list(history.entries))
         except NoInputsError:
             found = Found()
             self.publisher.notices.append(outputs.NOTHING_YET)
+        seen = [*filter(None, map(catalog.seen, found.protected)), *history.entries]
+        are_equal = partial(history.have_equal_weights, catalog=catalog)
+        if more := leads.with_one_more(state.leads, list(dict.fromkeys(seen)), are_equal):
+            return self._look(arguments, replace(state, leads=more))
         arrivals = Arrivals(
             found=found,
             history=history,

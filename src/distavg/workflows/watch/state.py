@@ -13,6 +13,7 @@ from distavg.discovery.arguments import as_texts
 from distavg.errors import redact
 from distavg.options import Inputs, Options
 from distavg.storage import paths
+from distavg.workflows.watch.leads import Leads
 from distavg.workflows.work_folder import WorkFolder
 
 VERSION = 1
@@ -39,7 +40,7 @@ class Counted(NamedTuple):
     version: str
     files: int  # How many it has.
     weights: str  # A hash of samples, by which it is known under another name.
-    crc: int | None  # Of all those weights, if it has no step to be known by.
+    crcs: dict[str, int]  # Of each section, unless its step is enough to know it by.
 
 
 @dataclass(frozen=True)
@@ -52,6 +53,7 @@ class State:
     sections: list[str] = field(default_factory=list)  # Their entries.
     members: list[str] = field(default_factory=list)  # The kinds of files that all the counted had.
     unfinished: list[str] = field(default_factory=list)  # Checkpoints that were seen, and were not whole.
+    leads: Leads = field(default_factory=dict)  # Of files such as last.pt, whose numbers may be one off.
 
     @classmethod
     def new(cls, inputs: Inputs, options: Options, folder: WorkFolder) -> "State":

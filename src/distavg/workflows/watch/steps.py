@@ -45,7 +45,7 @@ def update(
     if has_state:
         refusals.check_options(options)
     variants, pauses = sweeps.expand(output, options), list(_RETRY_SECONDS)
-    publisher = Publisher(options["force"], progress)
+    publisher = Publisher(options["force"], progress, takes_over=resumed and not has_state)
     while True:
         try:
             if has_state:
